@@ -1,0 +1,1 @@
+"""A speech and omni-modal inference server with an OpenAI-compatible API."""

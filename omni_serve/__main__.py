@@ -1,0 +1,3 @@
+from omni_serve.cli.main import main
+
+main()

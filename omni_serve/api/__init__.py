@@ -1,0 +1,1 @@
+"""The HTTP interface. It asks the adapter about the model and never names one."""

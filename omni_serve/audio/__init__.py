@@ -1,0 +1,1 @@
+"""Audio in and out: decoding clips and encoding replies."""

@@ -1,0 +1,58 @@
+"""Finding a checkpoint's files, in a folder or on the Hugging Face hub."""
+
+import re
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from huggingface_hub import hf_hub_download
+
+from omni_serve.errors import StartupError
+
+T = TypeVar("T")
+_HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)((?:/[\w.-]+)*)/?")
+
+
+class Source:
+    """A folder, or `owner/name` on the hub, optionally followed by a subfolder."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        path = Path(model).expanduser()
+        self.folder = path.resolve() if path.is_dir() else None
+        self.repository = self.subfolder = ""
+        self._revision: str | None = None
+        if self.folder is None:
+            if path.exists() or not (match := _HUB_ID.fullmatch(model)):
+                raise StartupError(f"'{model}' is not a folder, a hub id (owner/name) or a shipped stage config.")
+            self.repository, self.subfolder = match[1], match[2].lstrip("/")
+
+    def fetch(self, *names: str) -> Path:
+        """The folder that holds these files, downloading any that are not cached."""
+        if self.folder is None:
+            return [self._download(name) for name in names][-1]
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise StartupError(f"The model folder {self.folder} lacks {name}.")
+        return self.folder
+
+    def _download(self, name: str) -> Path:
+        remote = Path(self.subfolder, name)
+        try:
+            path = Path(hf_hub_download(self.repository, remote.as_posix(), revision=self._revision))
+        except Exception as error:  # The hub client raises its own errors, its HTTP library's and the disk's.
+            cause = " ".join(str(error).split()) or type(error).__name__
+            raise StartupError(
+                f"Cannot download {remote} from {self.repository}. Check the name, the network and HF_TOKEN,"
+                f" or serve a local folder. The cause: {cause}"
+            ) from None
+        snapshot = path.parents[len(remote.parts) - 1]
+        self._revision = snapshot.name  # So that all files come from one commit.
+        return snapshot / self.subfolder
+
+
+def read_json(path: Path, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=shape)
+    except (OSError, msgspec.DecodeError) as error:
+        raise StartupError(f"Cannot read {path}: {error}") from None

@@ -1,0 +1,1 @@
+"""Engines run a stage: `vllm` for autoregressive networks, `batch` for the rest."""

@@ -1,0 +1,1 @@
+"""The engine for networks that are not autoregressive."""

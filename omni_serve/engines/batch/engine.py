@@ -1,0 +1,133 @@
+"""Batches the pending work of many streams, most urgent first."""
+
+import time
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import Any
+
+from omni_serve.engines.batch.network import BatchNetwork, Outcome, Running, Session
+from omni_serve.engines.failure import failure
+from omni_serve.pipeline.config import BatchStage
+from omni_serve.pipeline.messages import Chunk, End, Open, StageStats
+from omni_serve.pipeline.pacing import Playback, by_urgency
+from omni_serve.pipeline.payload import Payload
+from omni_serve.pipeline.stage import Emit, Setting
+
+
+@dataclass(slots=True, eq=False)
+class _Stream:
+    request_id: str
+    playback: Playback
+    unread: list[Payload] = field(default_factory=list)
+    end: End | None = None
+    slot: int | None = None
+    session: Session | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Batch:
+    streams: list[_Stream]
+    running: Running
+    started_at: float
+
+
+class BatchEngine:
+    def __init__(self, stage: BatchStage, network: str, emit: Emit) -> None:
+        setting = Setting.of(stage)
+        self._name, self._emit = stage.name, emit
+        self._network: BatchNetwork[Any] = resolve_name(network)(setting)
+        self._free_slots = list(range(setting.max_concurrency))
+        self._streams: dict[str, _Stream] = {}
+        self._due: dict[str, _Stream] = {}  # Those with input to read, work to run or an end to pass on.
+        self._batch: _Batch | None = None
+        self._steps, self._step_items, self._step_seconds = 0, 0, 0.0
+
+    def open(self, message: Open) -> None:
+        self._streams[message.request_id] = _Stream(message.request_id, Playback(message.arrived_at, message.live))
+
+    def feed(self, chunk: Chunk) -> None:
+        if stream := self._streams.get(chunk.request_id):
+            if chunk.payload is not None:
+                stream.unread.append(chunk.payload)
+            stream.end = chunk.end
+            self._due[chunk.request_id] = stream
+
+    def cancel(self, request_id: str) -> None:
+        self._due.pop(request_id, None)
+        stream = self._streams.pop(request_id, None)
+        if stream and stream.slot is not None:
+            self._free_slots.append(stream.slot)
+
+    def step(self) -> bool:
+        if self._batch is None:
+            return self._launch()
+        if not self._batch.running.done():
+            return False
+        batch, self._batch, now = self._batch, None, time.monotonic()
+        self._step_seconds += now - batch.started_at
+        for stream, outcome in zip(batch.streams, batch.running.result(), strict=True):
+            if stream.request_id in self._streams:
+                self._advance(stream, outcome, now)
+        return True
+
+    @property
+    def busy(self) -> bool:
+        return self._batch is not None
+
+    def stats(self) -> StageStats:
+        running = sum(stream.slot is not None for stream in self._streams.values())
+        return StageStats(running, len(self._streams) - running, self._steps, self._step_items, self._step_seconds)
+
+    def _launch(self) -> bool:
+        now, room, due = time.monotonic(), self._network.max_batch, len(self._due)
+        streams, work = [], []
+        for stream in by_urgency(self._due.values(), now):
+            session = self._read(stream)
+            if session is None:
+                continue
+            if not session.pending:
+                self._advance(stream, None, now)
+            elif room:
+                items = min(room, session.pending)
+                streams.append(stream)
+                work.append((session, items))
+                room -= items
+        if work:
+            self._batch = _Batch(streams, self._network.launch(work), now)
+            self._steps += 1
+            self._step_items += self._network.max_batch - room
+        return bool(work) or len(self._due) < due
+
+    def _read(self, stream: _Stream) -> Session | None:
+        """Hand a stream's input to its session. None if it must wait for a slot, or has failed."""
+        if stream.slot is None and not self._free_slots:
+            return None
+        try:
+            if stream.session is None:
+                stream.slot = self._free_slots.pop()
+                stream.session = self._network.open(stream.slot)
+            while stream.unread:
+                stream.session.feed(stream.unread.pop(0))
+        except Exception as error:  # The request boundary: this request's input is at fault.
+            self._fail(stream, error)
+            return None
+        return stream.session
+
+    def _advance(self, stream: _Stream, outcome: Outcome, now: float) -> None:
+        if isinstance(outcome, Exception):
+            self._fail(stream, outcome)
+            return
+        drained = not (stream.unread or (stream.session and stream.session.pending))
+        end = stream.end if drained else None
+        if drained:
+            del self._due[stream.request_id]
+        if outcome:
+            stream.playback = stream.playback.after_sending(outcome.seconds, now)
+        if outcome or end:
+            self._emit(Chunk(stream.request_id, outcome.payload if outcome else None, end))
+        if end:
+            self.cancel(stream.request_id)
+
+    def _fail(self, stream: _Stream, error: Exception) -> None:
+        self.cancel(stream.request_id)
+        self._emit(failure(self._name, stream.request_id, error))

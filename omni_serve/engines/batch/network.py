@@ -1,0 +1,48 @@
+"""What the batch engine expects of a network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from omni_serve.pipeline.payload import Payload
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    payload: Payload
+    seconds: float = 0.0  # of audio
+
+
+Outcome = Output | Exception | None
+"""For one stream of a batch: something to send on, the reason it failed, or nothing yet."""
+
+
+class Running(Protocol):
+    def done(self) -> bool: ...
+
+    def result(self) -> Sequence[Outcome]: ...
+
+
+class Session(Protocol):
+    """A network's state for one stream."""
+
+    def feed(self, payload: Payload) -> None: ...
+
+    @property
+    def pending(self) -> int:
+        """How many items (frames, sentences, ...) could run now."""
+
+
+S = TypeVar("S", bound=Session)
+
+
+class BatchNetwork(Protocol[S]):
+    """Also has `__init__(setting)` and a static `footprint(folder, dtype)`."""
+
+    max_batch: int
+
+    def open(self, slot: int) -> S:
+        """Begin a stream. No other open stream has this slot, which is below `max_concurrency`."""
+
+    def launch(self, work: Sequence[tuple[S, int]]) -> Running:
+        """Start on that many items of each session. One batch runs at a time."""

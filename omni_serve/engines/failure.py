@@ -1,0 +1,12 @@
+"""How an engine reports that one request failed."""
+
+import logging
+
+from omni_serve.pipeline.messages import Failed
+
+log = logging.getLogger(__name__)
+
+
+def failure(stage: str, request_id: str, error: Exception) -> Failed:
+    log.error("Request %s failed in the stage '%s'", request_id, stage, exc_info=error)
+    return Failed(request_id, f"The stage '{stage}' failed: {error}")

@@ -1,0 +1,76 @@
+"""What the vllm engine expects of a network that speaks in frames of codes. Nothing here needs vLLM.
+
+The input at every position is a sum of rows of the network's embedding table: one for the text and one
+for each code group. So a prompt is a matrix of row numbers, and a frame is fed back as its codes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from omni_serve.layers.shape import TransformerShape
+from omni_serve.pipeline.payload import Payload
+
+Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+"""Paged causal attention: (layer, q, k, v) to its output, all [tokens, heads * head_dim]."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    rows: NDArray[np.int64]
+    """[positions, 1 + groups]: the table rows to add up. Row 0 of the table is zero."""
+    vectors: dict[int, NDArray[np.float32]]
+    """Embeddings to add at some positions."""
+    text_queue: NDArray[np.int64]
+    """The text row to add to each generated frame. The last one repeats."""
+
+    def extended(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
+        """`rows`, then the rows that feed back `frames`, which are table rows already."""
+        text = self.text_queue[np.minimum(np.arange(len(frames)), len(self.text_queue) - 1)]
+        return np.concatenate([self.rows, np.column_stack([text, frames])])
+
+
+@dataclass(frozen=True, slots=True)
+class FrameRequest:
+    prompt: Prompt
+    max_frames: int
+    seed: int
+    sampling: NDArray[np.float32]
+    """[groups, 3]: temperature, top-k and top-p."""
+    repetition_penalty: float
+    opening: Payload | None = None
+    """Sent on before the first frame."""
+
+
+class FrameNetwork(Protocol):
+    """Also has `__init__(setting)`, and static `footprint(folder, dtype)` and `shape(folder)`."""
+
+    table: torch.Tensor
+    code_rows: NDArray[np.int64]
+    """[groups]: the table row of each group's code 0."""
+    first_codes: int
+    """How many values the first code has."""
+    end_code: int
+    frame_seconds: float
+
+    @staticmethod
+    def shape(folder: Path) -> TransformerShape: ...
+
+    def read(self, payload: Payload) -> FrameRequest: ...
+
+    def forward(self, x: torch.Tensor, positions: torch.Tensor, attend: Attend) -> torch.Tensor: ...
+
+    def sample(
+        self, hidden: torch.Tensor, frame: torch.Tensor, penalties: torch.Tensor, knobs: torch.Tensor
+    ) -> torch.Tensor:
+        """Draw frame number `frame` of each row: [batch, groups] codes, -1 where the logits were not finite.
+
+        `penalties` is [batch, first_codes] and `knobs` [batch, groups, KNOBS]. This is captured in a CUDA graph.
+        """
+
+    def write(self, codes: NDArray[np.int64]) -> Payload: ...

@@ -1,0 +1,89 @@
+"""Running a function on a device without waiting for it: CUDA graphs, and copies in both directions."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+def batch_sizes(largest: int) -> list[int]:
+    """The sizes worth a graph: padding is nearly free in small batches and costs its share in large ones."""
+    sizes = [1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 512, 64), *range(512, largest, 128)]
+    return [size for size in sizes if size < largest] + [largest]
+
+
+def side_stream(device: str) -> Callable[[], AbstractContextManager[Any]]:
+    """Makes a CUDA stream. Work started inside `with result():` runs on it, beside the default stream's."""
+    return partial(torch.cuda.stream, torch.cuda.Stream()) if device == "cuda" else nullcontext
+
+
+def upload(array: NDArray[Any], target: torch.Tensor) -> torch.Tensor:
+    """Copy into the front of `target`, and return that part."""
+    source = torch.from_numpy(array)
+    return target[: len(array)].copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
+
+
+class Download:
+    """A tensor on its way to the host."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._host = tensor.to("cpu", non_blocking=True)
+        self._arrived = None
+        if tensor.is_cuda:
+            self._arrived = torch.cuda.Event()
+            self._arrived.record()
+
+    def done(self) -> bool:
+        return self._arrived is None or self._arrived.query()
+
+    def result(self) -> NDArray[Any]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._host.numpy()
+
+
+class Graphed:
+    """A function of tensors that share their first dimension, captured once for each batch size.
+
+    On the CPU it is simply called. `padding` holds, for each argument, a row that is harmless to run.
+    """
+
+    def __init__(self, function: Callable[..., torch.Tensor], padding: Sequence[torch.Tensor], largest: int) -> None:
+        self._function = function
+        self._inputs = [row.expand(largest, *row.shape).clone() for row in padding]
+        self._host_padding = [x.cpu().numpy().copy() if x.dtype != torch.bfloat16 else None for x in self._inputs]
+        self._sizes = batch_sizes(largest) if padding[0].is_cuda else []
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        pool = torch.cuda.graph_pool_handle() if self._sizes else None
+        # Graphs captured on one stream share cuBLAS's workspace, and two of these may run at once.
+        stream = torch.cuda.Stream() if self._sizes else None
+        for size in reversed(self._sizes):  # The smaller graphs reuse the largest one's memory.
+            inputs = [x[:size] for x in self._inputs]
+            function(*inputs)  # Compiles kernels, which a capture cannot.
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool, stream):
+                output = function(*inputs)
+            self._graphs[size] = graph, output
+            graph.replay()  # The first replay uploads the graph, and the first download pins memory.
+            Download(output).result()
+
+    def __call__(self, *arguments: torch.Tensor | NDArray[Any]) -> torch.Tensor:
+        """The result is valid until the next call. Tensor arguments are padded with stale rows."""
+        rows = len(arguments[0])
+        size = self._sizes[bisect_left(self._sizes, rows)] if self._sizes else rows
+        for argument, target, padding in zip(arguments, self._inputs, self._host_padding, strict=True):
+            if isinstance(argument, torch.Tensor):
+                target[:rows].copy_(argument)
+            else:
+                assert padding is not None
+                upload(np.concatenate([argument, padding[rows:size]], dtype=padding.dtype), target)
+        if not self._sizes:
+            return self._function(*(x[:rows] for x in self._inputs))
+        graph, output = self._graphs[size]
+        graph.replay()
+        return output[:rows]

@@ -1,0 +1,1 @@
+"""The engine for autoregressive networks, and the only package that imports vLLM."""

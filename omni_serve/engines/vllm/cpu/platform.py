@@ -1,0 +1,28 @@
+"""vLLM's CPU platform, less everything that needs its compiled CPU kernels."""
+
+from typing import Any
+
+from vllm.platforms.cpu import CpuPlatform
+
+
+class PortableCpuPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The CUDA wheel has none for the CPU."""
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """The parent's tuning is for triton-cpu; these kernels run in Triton's interpreter."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return "omni_serve.engines.vllm.cpu.attention.TorchAttentionBackend"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        asynchronous = vllm_config.scheduler_config.async_scheduling
+        super().check_and_update_config(vllm_config)
+        # The parent turns this off. Keeping it means that a CPU schedules exactly as a GPU does.
+        vllm_config.scheduler_config.async_scheduling = asynchronous
+        vllm_config.parallel_config.worker_cls = "omni_serve.engines.vllm.cpu.worker.PortableCpuWorker"
+        vllm_config.compilation_config.custom_ops = ["none"]

@@ -1,0 +1,168 @@
+"""Drives vLLM's scheduler and executor one step at a time, and turns their frames into chunks."""
+
+import time
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from vllm.v1.core.sched.output import SchedulerOutput
+
+from omni_serve.engines.failure import failure
+from omni_serve.engines.frames import FrameNetwork
+from omni_serve.engines.vllm.core import BLOCK_SIZE, build_core
+from omni_serve.engines.vllm.sampler import Drawn
+from omni_serve.engines.vllm.stream import Stream
+from omni_serve.errors import GenerationError
+from omni_serve.pipeline.config import VllmStage
+from omni_serve.pipeline.messages import Chunk, End, Open, StageStats
+from omni_serve.pipeline.pacing import Capacity, Playback, admit
+from omni_serve.pipeline.stage import Emit, Setting
+
+_STEPS_IN_FLIGHT = 2
+"""The host prepares one step while the GPU runs the one before."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    schedule: SchedulerOutput
+    output: Future[Any]
+    drawn: Drawn
+
+
+@dataclass(slots=True)
+class _Counts:
+    """Each only ever grows by a length or by one, whatever preemption and cancellation do."""
+
+    steps: int = 0
+    step_items: int = 0
+    step_seconds: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+class VllmEngine:
+    def __init__(self, stage: VllmStage, network: str, emit: Emit) -> None:
+        self._stage, self._emit, self._slots = stage, emit, Setting.of(stage).max_concurrency
+        self._core = build_core(stage, network)
+        self._scheduler, self._executor = self._core.scheduler, self._core.model_executor
+        self._feedback = self._executor.driver_worker.model_runner.model_state
+        self._network: FrameNetwork = self._feedback.network
+        self._opened: dict[str, Playback] = {}
+        self._waiting: dict[str, Stream] = {}
+        self._running: dict[str, Stream] = {}
+        self._feedback.streams = self._running
+        self._in_flight: deque[_Step] = deque()
+        self._step_began = 0.0
+        self._capacity = Capacity()
+        self._counts = _Counts()
+
+    def open(self, message: Open) -> None:
+        self._opened[message.request_id] = Playback(message.arrived_at, message.live)
+
+    def feed(self, chunk: Chunk) -> None:
+        if chunk.payload is None or (playback := self._opened.pop(chunk.request_id, None)) is None:
+            return
+        try:
+            job = self._network.read(chunk.payload)
+            if len(job.prompt.rows) + job.max_frames > self._stage.max_context:
+                raise GenerationError(f"the request is longer than the context of {self._stage.max_context}")
+            block_size = BLOCK_SIZE if self._stage.prefix_caching else None
+            self._waiting[chunk.request_id] = Stream(chunk.request_id, job, playback, block_size)
+        except Exception as error:  # The request boundary: this request's input is at fault.
+            self._emit(failure(self._stage.name, chunk.request_id, error))
+
+    def cancel(self, request_id: str) -> None:
+        self._opened.pop(request_id, None)
+        self._waiting.pop(request_id, None)
+        if self._running.pop(request_id, None) is not None:
+            self._core.abort_requests([request_id])
+
+    def step(self) -> bool:
+        if self._in_flight and self._in_flight[0].drawn.codes.done():
+            self._collect(self._in_flight.popleft())
+            return True
+        return len(self._in_flight) < _STEPS_IN_FLIGHT and self._launch()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._in_flight or self._running)
+
+    def stats(self) -> StageStats:
+        return StageStats(
+            running=len(self._running),
+            waiting=len(self._opened) + len(self._waiting),
+            kv_cache_usage=self._scheduler.get_kv_cache_usage(),
+            **asdict(self._counts),
+        )
+
+    def _admit(self) -> None:
+        listeners = sum(stream.playback.live for stream in self._running.values())
+        for stream in admit(list(self._waiting.values()), self._slots - len(self._running), listeners, self._capacity):
+            self._running[stream.request_id] = self._waiting.pop(stream.request_id)
+            self._core.add_request(stream)
+            if stream.job.opening is not None:
+                self._emit(Chunk(stream.request_id, stream.job.opening))
+
+    def _launch(self) -> bool:
+        if not self._running and not self._in_flight:
+            self._step_began = time.monotonic()
+        if self._waiting:
+            self._admit()
+        if not self._scheduler.has_requests():
+            return False
+        schedule = self._scheduler.schedule()
+        self._counts.preemptions += len(schedule.preempted_req_ids)
+        for new in schedule.scheduled_new_reqs:
+            if not self._running[new.req_id].num_preemptions:
+                self._counts.prompt_tokens += new.prompt_len
+                self._counts.cached_tokens += new.num_computed_tokens
+        output = self._executor.execute_model(schedule)
+        if not schedule.total_num_scheduled_tokens:  # The runner has only been told who left.
+            self._scheduler.update_from_output(schedule, output)
+            return False
+        future = self._executor.sample_tokens(None, non_block=True)
+        if not self._feedback.sampler.drawn:
+            future.result()  # Raises what the runner raised.
+        self._in_flight.append(_Step(schedule, future, self._feedback.sampler.drawn.popleft()))
+        return True
+
+    def _collect(self, step: _Step) -> None:
+        self._scheduler.update_from_output(step.schedule, step.output.result())
+        codes, now, frames = step.drawn.codes.result(), time.monotonic(), 0
+        ended, broken = (codes[:, 0] == self._network.end_code).tolist(), (codes < 0).any(1).tolist()
+        for row in np.flatnonzero(step.drawn.has_frame).tolist():
+            stream = self._running.get(step.drawn.request_ids[row])
+            if stream is None:  # It left while this step was in flight.
+                continue
+            if broken[row]:
+                self.cancel(stream.request_id)
+                self._emit(failure(self._stage.name, stream.request_id, GenerationError("the logits are not finite")))
+                continue
+            if not ended[row]:
+                stream.codes[stream.frames_made] = codes[row]
+                stream.frames_made += 1
+                frames += 1
+            self._send(stream, ended[row], now)
+        seconds, self._step_began = now - self._step_began, now
+        if frames:
+            self._capacity = self._capacity.after_step(frames * self._network.frame_seconds, seconds)
+        self._counts.generated_tokens += frames
+        self._counts.steps += 1
+        self._counts.step_items += len(codes)
+        self._counts.step_seconds += seconds
+
+    def _send(self, stream: Stream, ended: bool, now: float) -> None:
+        seconds = (stream.frames_made - stream.frames_sent) * self._network.frame_seconds
+        end = None
+        if ended or stream.frames_made == stream.job.max_frames:
+            end = End(truncated=not ended, input_tokens=stream.num_prompt_tokens, output_tokens=stream.frames_made)
+            self.cancel(stream.request_id)
+        elif not stream.playback.wants_chunk(seconds, now):
+            return
+        payload = self._network.write(stream.codes[stream.frames_sent : stream.frames_made]) if seconds else None
+        stream.frames_sent, stream.playback = stream.frames_made, stream.playback.after_sending(seconds, now)
+        self._emit(Chunk(stream.request_id, payload, end))

@@ -1,0 +1,87 @@
+"""The model runner's hooks that build each step's input embeddings, from prompts and from the last frame."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+from omni_serve.engines.frames import FrameNetwork
+from omni_serve.engines.graphs import upload
+from omni_serve.engines.vllm.sampler import FrameSampler
+from omni_serve.engines.vllm.stream import Stream
+
+
+class FrameFeedback(DefaultModelState):
+    """A frame reaches the next step on the device, before the host has seen it.
+
+    Everything older comes from the host, so a preempted stream is recomputed like a longer prompt.
+    """
+
+    streams: Mapping[str, Stream]
+    """Set by the engine."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.prompt_embeds_state = None
+        self.network: FrameNetwork = self.model.network
+        self.sampler = FrameSampler(self.network, self.max_num_reqs)
+        self._prefills: dict[int, tuple[NDArray[np.int64], dict[int, NDArray[np.float32]]]] = {}
+        self._prompt_lengths = np.zeros(self.max_num_reqs, np.int64)
+        self._text_queues = np.zeros((self.max_num_reqs, self.max_model_len), np.int32)
+        self._text_ends = np.zeros(self.max_num_reqs, np.int64)
+        # For each token: the slot whose last frame it feeds back, its text row, and its code rows.
+        columns = 2 + len(self.network.code_rows)
+        self._inputs = torch.zeros(self.max_num_tokens, columns, dtype=torch.int64, device=self.device)
+        self._vector = torch.zeros(self.inputs_embeds_size, dtype=torch.float32, device=self.device)
+
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        """A stream takes a slot: at its start, and again after each preemption."""
+        stream = self.streams[new_req_data.req_id]
+        prompt, codes = stream.job.prompt, stream.codes[: stream.frames_made]
+        rows = prompt.extended(codes + self.network.code_rows) if len(codes) else prompt.rows
+        assert len(rows) == len(new_req_data.prefill_token_ids), "vLLM and the engine disagree on a stream's length"
+        self._prefills[req_index] = rows, prompt.vectors
+        self._prompt_lengths[req_index] = len(prompt.rows)
+        queue = prompt.text_queue[: self.max_model_len]
+        self._text_queues[req_index, : len(queue)] = queue
+        self._text_ends[req_index] = len(queue) - 1
+        self.sampler.assign(req_index, stream.job, codes)
+
+    def prepare_inputs_embeds(self, scheduled_encoder_inputs: Any, input_batch: InputBatch, req_states: Any) -> Any:
+        slots, starts = input_batch.idx_mapping_np, input_batch.query_start_loc_np
+        done, prefilling = input_batch.num_computed_tokens_np, input_batch.is_prefilling_np
+        inputs = np.zeros((input_batch.num_tokens, self._inputs.shape[1]), np.int64)
+        inputs[:, 0] = self.sampler.NO_SLOT
+
+        decoding = np.flatnonzero(~prefilling)
+        fed, tokens = slots[decoding], starts[decoding]
+        inputs[tokens, 0] = fed
+        frames = done[decoding] - self._prompt_lengths[fed]
+        inputs[tokens, 1] = self._text_queues[fed, np.minimum(frames, self._text_ends[fed])]
+
+        vectors = []
+        for request in np.flatnonzero(prefilling):
+            rows, extras = self._prefills[slots[request]]
+            start, first, count = starts[request], done[request], input_batch.num_scheduled_tokens[request]
+            inputs[start : start + count, 1:] = rows[first : first + count]
+            vectors += [(start + at - first, vector) for at, vector in extras.items() if first <= at < first + count]
+
+        uploaded = upload(inputs, self._inputs)
+        uploaded[:, 2:].add_(self.sampler.last_frames[uploaded[:, 0]])
+        torch.sum(self.network.table[uploaded[:, 1:]], 1, out=self.inputs_embeds[: len(inputs)])
+        for token, vector in vectors:
+            self.inputs_embeds[token].add_(upload(vector, self._vector))
+        self.sampler.frames = done + input_batch.num_scheduled_tokens - self._prompt_lengths[slots]
+        return self.inputs_embeds[: input_batch.num_tokens_after_padding]
+
+    def custom_sampler(self, sampler: Any) -> tuple[FrameSampler, None]:
+        return self.sampler, None
+
+    def dummy_sampler_run(self, sampler: Any, hidden_states: torch.Tensor) -> bool:
+        """The sampler has warmed itself up."""
+        return True

@@ -1,0 +1,37 @@
+"""The generation scheduler: vLLM's, told each step who is urgent and who sits out."""
+
+import time
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+
+from omni_serve.engines.vllm.stream import Stream
+from omni_serve.pipeline.pacing import by_urgency
+
+
+class DeadlineScheduler(AsyncScheduler):
+    running: list[Stream]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._max_batch = self.vllm_config.additional_config["stage"]["max_batch"]
+
+    def add_request(self, request: Stream) -> None:
+        request.priority = request.playback.deadline(time.monotonic())
+        super().add_request(request)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        now = time.monotonic()
+        ranked = by_urgency(self.running, now)
+        for stream in ranked:
+            # When the cache is full, vLLM preempts the highest value: the stream that can best afford it.
+            stream.priority = stream.playback.deadline(now)
+        decoding = [stream for stream in ranked if not stream.is_prefill_chunk]
+        # Leave room for newcomers, so that the step stays within the graph for `max_batch` frames.
+        room = max(self._max_batch - len(self.waiting), (self._max_batch + 1) // 2)
+        for stream in decoding[room:]:
+            stream.next_decode_eligible_step = self.current_step + 2  # Sits out one step and keeps its cache.
+        # Prompts get the tokens that frames leave over, so that a long one stalls nobody.
+        self.running = decoding + [stream for stream in ranked if stream.is_prefill_chunk]
+        return super().schedule(*args, **kwargs)

@@ -1,0 +1,23 @@
+"""The failures that reach a person as a message rather than a traceback."""
+
+
+class StartupError(Exception):
+    """The server cannot start. The message tells the operator why and what to do."""
+
+
+class InvalidRequestError(Exception):
+    """The caller's mistake, in the request field `param`."""
+
+    def __init__(self, param: str | None, message: str, code: str = "invalid_value", status: int = 400) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+        self.status = status
+
+
+class GenerationError(Exception):
+    """A valid request failed inside the pipeline."""
+
+
+class UnavailableError(Exception):
+    """The pipeline is not running."""

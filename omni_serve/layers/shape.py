@@ -1,0 +1,14 @@
+"""The sizes of a transformer, under the names that checkpoints' configs use."""
+
+import msgspec
+
+
+class TransformerShape(msgspec.Struct, frozen=True, kw_only=True):
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rope_theta: float
+    rms_norm_eps: float = 1e-6

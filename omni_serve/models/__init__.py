@@ -1,0 +1,1 @@
+"""One folder a model: its adapter and a file for each network."""

@@ -1,0 +1,38 @@
+"""Qwen3-TTS 12Hz: CustomVoice, VoiceDesign and Base."""
+
+from pathlib import Path
+from typing import Any
+
+from omni_serve.checkpoints import Source, read_json
+from omni_serve.models.family import ModelFamily
+from omni_serve.pipeline.config import shipped_configs
+
+_FILES = (
+    "config.json",
+    "generation_config.json",
+    "vocab.json",
+    "merges.txt",
+    "speech_tokenizer/config.json",
+    "speech_tokenizer/model.safetensors",
+    "model.safetensors",
+)
+
+
+def _stage_config(source: Source) -> Path | None:
+    config = read_json(source.fetch("config.json") / "config.json", dict[str, Any])
+    if config.get("model_type") != "qwen3_tts":
+        return None
+    return shipped_configs()["qwen3-tts-base" if config.get("tts_model_type") == "base" else "qwen3-tts"]
+
+
+FAMILY = ModelFamily(
+    name="qwen3_tts",
+    adapter=f"{__name__}.adapter:Qwen3TtsAdapter",
+    networks={
+        "reference": f"{__name__}.reference:Reference",
+        "talker": f"{__name__}.talker:Talker",
+        "code2wav": f"{__name__}.code2wav:Code2Wav",
+    },
+    stage_config=_stage_config,
+    fetch=lambda source: source.fetch(*_FILES),
+)

@@ -1,0 +1,47 @@
+"""The sampling controls in `extra_params`."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from omni_serve.errors import InvalidRequestError
+from omni_serve.models.qwen3_tts.config import GenerationConfig
+
+_GREEDY_BELOW = 1e-5
+
+
+class Controls(BaseModel):
+    """A value given here applies to all of a frame's codes. The rest come from the checkpoint."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Field(ge=-1, le=2**24)] | None = None
+    top_p: Annotated[float, Field(ge=1e-6, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    raw: bool = False
+
+    @classmethod
+    def parse(cls, extra_params: dict[str, Any] | None) -> "Controls":
+        try:
+            return cls.model_validate(extra_params or {})
+        except ValidationError as error:
+            first = error.errors()[0]
+            param = f"extra_params.{first['loc'][0]}"
+            known = f"This model takes {', '.join(cls.model_fields)}"
+            problem = known if first["type"] == "extra_forbidden" else first["msg"]
+            raise InvalidRequestError(param, f"`{param}`: {problem}.") from None
+
+    def sampling(self, defaults: GenerationConfig, groups: int) -> NDArray[np.float32]:
+        """[groups, 3]: temperature, top-k and top-p."""
+        table = np.empty((groups, 3), np.float32)
+        table[0] = defaults.temperature * defaults.do_sample, defaults.top_k, defaults.top_p
+        table[1:, 0] = defaults.subtalker_temperature * defaults.subtalker_dosample
+        table[1:, 1:] = defaults.subtalker_top_k, defaults.subtalker_top_p
+        for column, value in enumerate((self.temperature, self.top_k, self.top_p)):
+            if value is not None:
+                table[:, column] = value
+        table[table[:, 0] < _GREEDY_BELOW, 0] = 0
+        return table

@@ -1,0 +1,71 @@
+"""The reference stage: turns a clip to clone into its x-vector and its codes."""
+
+from collections import OrderedDict
+from pathlib import Path
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from omni_serve.engines.batch.network import Output
+from omni_serve.engines.batch.threaded import ThreadedNetwork
+from omni_serve.engines.graphs import side_stream
+from omni_serve.models.qwen3_tts import files
+from omni_serve.models.qwen3_tts.adapter import LONGEST_CLIP
+from omni_serve.models.qwen3_tts.codec_encoder import CodecEncoder
+from omni_serve.models.qwen3_tts.config import CodecConfig, ModelConfig
+from omni_serve.models.qwen3_tts.fields import Script
+from omni_serve.models.qwen3_tts.speaker_encoder import SpeakerEncoder
+from omni_serve.pipeline.payload import Payload
+from omni_serve.pipeline.stage import Footprint, Setting
+
+_CACHED_VOICES = 256
+
+_Voice = tuple[NDArray[np.float32], NDArray[np.int64] | None]
+
+
+class Reference(ThreadedNetwork[Script]):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__()
+        codec, place = CodecConfig.read(setting.folder), (setting.folder, setting.device, setting.dtype)
+        speaker = files.model_weights(*place) / "speaker_encoder"
+        encoder = files.codec_weights(*place) / "encoder"
+        self._device, self._dtype = encoder.device, encoder.dtype
+        self._voices: OrderedDict[tuple[bytes, bool], _Voice] = OrderedDict()
+        self._stream = side_stream(setting.device)
+        torch.backends.cudnn.allow_tf32 = False  # Else float32 convolutions round as float16 does.
+        with self._stream():
+            self._speaker = SpeakerEncoder(speaker, ModelConfig.read(setting.folder).speaker_encoder_config)
+            self._encoder = CodecEncoder(encoder, codec.encoder_config, codec.encoder_valid_num_quantizers)
+        speaker.finish()
+        encoder.finish()
+        if setting.device == "cuda":  # Claim the memory for the longest clip now, while nobody is listening.
+            silence = np.zeros(round(LONGEST_CLIP * codec.input_sample_rate), np.float32)
+            self._thread.submit(self._encode, silence, True).result()
+
+    @staticmethod
+    def footprint(folder: Path, dtype: str) -> Footprint:
+        codec, encoder = CodecConfig.read(folder), files.codec_weights(folder, "cpu", dtype) / "encoder"
+        speaker = files.model_weights(folder, "cpu", dtype) / "speaker_encoder"
+        widest = round(LONGEST_CLIP * codec.input_sample_rate) * codec.encoder_config.num_filters
+        return Footprint(speaker.nbytes + encoder.nbytes + 5 * widest * encoder.dtype.itemsize)
+
+    def split(self, payload: Payload) -> list[Script]:
+        return [Script.unpack(payload)]
+
+    def run(self, item: Script) -> Output:
+        if item.clip is None:
+            return Output(item.pack())
+        key = item.clip_digest, item.in_context
+        x_vector, codes = self._voices[key] = self._voices.pop(key, None) or self._encode(item.clip, item.in_context)
+        if len(self._voices) > _CACHED_VOICES:
+            self._voices.popitem(last=False)
+        return Output(replace(item, clip=None, x_vector=x_vector, reference_codes=codes).pack())
+
+    def _encode(self, clip: NDArray[np.float32], in_context: bool) -> _Voice:
+        with self._stream():
+            x_vector = self._speaker(clip).float().cpu().numpy()
+            if not in_context:
+                return x_vector, None
+            return x_vector, self._encoder(torch.from_numpy(clip).to(self._device, self._dtype)).cpu().numpy()

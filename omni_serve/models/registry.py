@@ -1,0 +1,35 @@
+"""The known model families: ours, and those that packages add through the `omni_serve.models` entry point."""
+
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from omni_serve.checkpoints import Source
+from omni_serve.errors import StartupError
+from omni_serve.models import piper, qwen3_tts
+from omni_serve.models.family import ModelFamily
+
+
+class Registry:
+    def __init__(self) -> None:
+        added = [entry.load() for entry in entry_points(group="omni_serve.models")]
+        self._families: dict[str, ModelFamily] = {f.name: f for f in (piper.FAMILY, *added, qwen3_tts.FAMILY)}
+
+    def family(self, name: str) -> ModelFamily:
+        if name not in self._families:
+            raise StartupError(f"There is no model family '{name}'. Known: {', '.join(self._families)}.")
+        return self._families[name]
+
+    def network(self, name: str) -> tuple[ModelFamily, str]:
+        """The family and class of a stage config's `family.network`."""
+        family_name, _, network = name.partition(".")
+        family = self.family(family_name)
+        if network not in family.networks:
+            known = ", ".join(f"{family.name}.{network}" for network in family.networks)
+            raise StartupError(f"There is no network '{name}'. That family has {known}.")
+        return family, family.networks[network]
+
+    def stage_config_for(self, source: Source) -> Path:
+        for family in self._families.values():
+            if path := family.stage_config(source):
+                return path
+        raise StartupError(f"{source.model} is not a model that omni-serve knows: {', '.join(self._families)}.")

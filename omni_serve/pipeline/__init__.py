@@ -1,0 +1,1 @@
+"""Stages, the processes that hold them, and what passes between them."""

@@ -1,0 +1,119 @@
+"""The stage config: a strict YAML schema, and `--set` overrides."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import yaml
+
+from omni_serve.errors import StartupError
+
+Name = Annotated[str, msgspec.Meta(pattern=r"^[a-z][a-z0-9_]{0,31}$")]
+Count = Annotated[int, msgspec.Meta(ge=1)]
+REQUEST = "request"
+_RESERVED = (REQUEST, "api")
+
+
+class _Stage(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="engine"):
+    """A key left out (None) is worked out at start."""
+
+    name: Name
+    network: str
+    input: Name
+    model: str | None = None
+    device: Annotated[str, msgspec.Meta(pattern=r"^(cpu|cuda(:\d+)?)$")] | None = None
+    process: Name | None = None
+    dtype: Literal["bfloat16", "float32"] | None = None
+    max_concurrency: Count | None = None
+    max_batch: Count = 256
+
+
+class BatchStage(_Stage, frozen=True, kw_only=True, tag="batch"):
+    pass
+
+
+class VllmStage(_Stage, frozen=True, kw_only=True, tag="vllm"):
+    max_context: Annotated[int, msgspec.Meta(ge=32)] = 8192
+    max_step_tokens: Annotated[int, msgspec.Meta(ge=16)] = 1024
+    kv_cache_tokens: Count | None = None
+    prefix_caching: bool = True
+
+    def __post_init__(self) -> None:
+        if self.kv_cache_tokens is not None and self.kv_cache_tokens < self.max_context:
+            raise ValueError(f"kv_cache_tokens must be at least max_context ({self.max_context})")
+
+
+Stage = BatchStage | VllmStage
+
+
+class PipelineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    version: Literal[1]
+    adapter: str
+    model: str | None = None
+    stages: Annotated[list[Stage], msgspec.Meta(min_length=1)]
+
+    def __post_init__(self) -> None:
+        previous, taken = REQUEST, set(_RESERVED)
+        for stage in self.stages:
+            if stage.name in taken:
+                raise ValueError(f"the stage name '{stage.name}' is reserved or used twice")
+            if stage.process in _RESERVED:
+                raise ValueError(f"the process name '{stage.process}' is reserved")
+            if stage.input != previous:
+                raise ValueError(f"stages form a chain, so the input of '{stage.name}' must be '{previous}'")
+            previous = stage.name
+            taken.add(stage.name)
+
+    def with_stages(self, stages: list[Stage]) -> "PipelineConfig":
+        return msgspec.structs.replace(self, stages=stages)
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(msgspec.to_builtins(self), sort_keys=False)
+
+
+def shipped_configs() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    folders = (package.parent / "stage_configs", package / "stage_configs")  # a checkout, a wheel
+    return {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> PipelineConfig:
+    try:
+        config = msgspec.convert(yaml.load(path.read_bytes(), _UniqueKeyLoader), PipelineConfig)
+    except OSError as error:
+        raise StartupError(f"Cannot read the stage config {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, msgspec.ValidationError) as error:
+        raise StartupError(f"The stage config {path} is not valid: {error}") from None
+    return _override(config, overrides)
+
+
+def _override(config: PipelineConfig, overrides: Sequence[str]) -> PipelineConfig:
+    document = msgspec.to_builtins(config)
+    stages = {stage["name"]: stage for stage in document["stages"]}
+    for override in overrides:
+        target, equals, value = override.partition("=")
+        name, dot, key = target.partition(".")
+        if not (equals and dot):
+            raise StartupError(f"--set {override}: expected STAGE.KEY=VALUE.")
+        if name not in stages:
+            raise StartupError(f"--set {override}: no such stage. The stages are {', '.join(stages)}.")
+        if key not in stages[name]:
+            raise StartupError(f"--set {override}: no such key. The keys are {', '.join(stages[name])}.")
+        stages[name][key] = value
+    try:
+        # All at once, because keys constrain each other. Lax, so that "16" is a number where one is due.
+        return msgspec.convert(document, PipelineConfig, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"--set {' --set '.join(overrides)}: {error}") from None
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """YAML lets a repeated key silently replace the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for key in keys:
+            if keys.count(key) > 1:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key}' appears twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)

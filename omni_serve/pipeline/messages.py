@@ -1,0 +1,89 @@
+"""The messages between the API process and the workers.
+
+`Open`, `Chunk` and `Cancel` travel down the chain of stages in order, so a cancellation can never
+overtake a chunk and leave state behind.
+"""
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from omni_serve.pipeline.config import PipelineConfig
+from omni_serve.pipeline.payload import Fields, Payload
+
+API = "api"
+"""The address of the API process, which follows the last stage."""
+
+
+class Audio(Fields, frozen=True):
+    """What the last stage of a speech pipeline emits, at the adapter's sample rate."""
+
+    samples: NDArray[np.int16]
+
+
+class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+class Open(_Message, frozen=True):
+    request_id: str
+    arrived_at: float  # time.monotonic(), which all processes of a host share
+    live: bool  # whether someone listens while it is made
+
+
+class End(msgspec.Struct, frozen=True, array_like=True):
+    """How a stream ended. A stage with nothing to add passes on its input's."""
+
+    truncated: bool = False
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Chunk(_Message, frozen=True):
+    request_id: str
+    payload: Payload | None
+    end: End | None = None
+
+
+class Cancel(_Message, frozen=True):
+    request_id: str
+
+
+class Failed(_Message, frozen=True):
+    """Goes straight to the API process, which then cancels the request in every stage."""
+
+    request_id: str
+    reason: str
+
+
+class StageStats(_Message, frozen=True):
+    """A stage's state now, and its counts since it started."""
+
+    running: int = 0
+    waiting: int = 0
+    steps: int = 0
+    step_items: int = 0
+    step_seconds: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    kv_cache_usage: float = 0.0
+
+
+class Report(_Message, frozen=True):
+    stage: str
+    stats: StageStats
+
+
+class Loaded(_Message, frozen=True):
+    """A worker is ready. `config` has the limits that it worked out for its device."""
+
+    config: PipelineConfig
+
+
+class LoadFailed(_Message, frozen=True):
+    reason: str
+
+
+Message = Open | Chunk | Cancel | Failed | Report | Loaded | LoadFailed

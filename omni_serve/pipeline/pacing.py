@@ -1,0 +1,103 @@
+"""The playback-deadline policy: pure functions over plain data and a clock, in seconds.
+
+Listeners play audio in real time, so work is urgent only as a listener's buffer runs low.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+FIRST_SOUND_TARGET = 0.05
+SAFETY_MARGIN = 0.1
+"""What later stages and the network may take."""
+FIRST_CHUNK = 0.16
+"""Long enough to cover the wait for the second chunk under load."""
+LARGEST_CHUNK = 2.0
+BACKGROUND_PATIENCE = 5.0
+BACKGROUND_FLOOR = 0.5
+"""Background work never goes before a listener with less than this in hand."""
+UTILISATION = 0.8
+"""The share of measured capacity promised to listeners. The rest builds their buffers."""
+_SMOOTHING = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Playback:
+    """Where a request's listener stands."""
+
+    waiting_since: float
+    """The request's arrival, then its latest chunk."""
+    live: bool = True
+    """False for background work, which nobody hears until it is whole."""
+    runs_out_at: float | None = None
+    """When the audio sent so far will have been played."""
+
+    def deadline(self, now: float) -> float:
+        """When the listener would notice silence. Background work draws nearer as it waits."""
+        if not self.live:
+            return now + BACKGROUND_FLOOR + BACKGROUND_PATIENCE / (1 + now - self.waiting_since)
+        if self.runs_out_at is None:
+            return self.waiting_since + FIRST_SOUND_TARGET
+        return self.runs_out_at - SAFETY_MARGIN
+
+    def after_sending(self, seconds: float, now: float) -> "Playback":
+        starts_at = now if self.runs_out_at is None else max(now, self.runs_out_at)
+        return Playback(now, self.live, starts_at + seconds)
+
+    def wants_chunk(self, seconds_held: float, now: float) -> bool:
+        """Whether to send what is held. Chunks grow with the buffer, because large ones are cheaper."""
+        if seconds_held >= LARGEST_CHUNK:
+            return True
+        if not self.live:
+            return False
+        return seconds_held >= (FIRST_CHUNK if self.runs_out_at is None else self.deadline(now) - now)
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """A moving average of the audio that a step makes and the time that it takes."""
+
+    audio_seconds: float = 0.0
+    step_seconds: float = 0.0
+
+    def after_step(self, audio_seconds: float, step_seconds: float) -> "Capacity":
+        return Capacity(
+            self.audio_seconds + _SMOOTHING * (audio_seconds - self.audio_seconds),
+            self.step_seconds + _SMOOTHING * (step_seconds - self.step_seconds),
+        )
+
+    @property
+    def listeners(self) -> float:
+        """How many can be kept supplied. Larger batches are more efficient, so this errs low."""
+        return UTILISATION * self.audio_seconds / self.step_seconds if self.step_seconds else 1.0
+
+
+class Paced(Protocol):
+    @property
+    def playback(self) -> Playback: ...
+
+
+T = TypeVar("T", bound=Paced)
+
+
+def by_urgency(streams: Iterable[T], now: float) -> list[T]:
+    """Earliest deadline first. A step takes as many from the front as it has room for."""
+    return sorted(streams, key=lambda stream: stream.playback.deadline(now))
+
+
+def admit(waiting: Sequence[T], free_slots: int, listeners: int, capacity: Capacity) -> list[T]:
+    """Who may start, given how many `listeners` are being served already."""
+    # A machine too slow for one listener has no smooth playback to protect, so it batches freely.
+    room = int(capacity.listeners) - listeners if capacity.listeners >= 1 else free_slots
+    admitted: list[T] = []
+    for stream in sorted(waiting, key=_place_in_queue):
+        if len(admitted) == free_slots:
+            break
+        if room > 0 or not stream.playback.live:
+            admitted.append(stream)
+            room -= stream.playback.live
+    return admitted
+
+
+def _place_in_queue(stream: Paced) -> float:
+    return stream.playback.waiting_since + (0.0 if stream.playback.live else BACKGROUND_PATIENCE)

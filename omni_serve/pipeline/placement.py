@@ -1,0 +1,58 @@
+"""Which device and process each stage gets. This runs in the API process, so without torch."""
+
+import ctypes
+import os
+from functools import cache
+
+from msgspec.structs import replace
+
+from omni_serve.errors import StartupError
+from omni_serve.pipeline.config import PipelineConfig, Stage, VllmStage
+
+
+@cache
+def gpu_count() -> int:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
+
+
+def place(config: PipelineConfig, gpus: int) -> PipelineConfig:
+    """Fill in `device` and `process`. By default the stages of a device share one process."""
+    stages: list[Stage] = []
+    for stage in config.stages:
+        device = stage.device or ("cuda" if gpus else "cpu")
+        device = "cuda:0" if device == "cuda" else device
+        if device != "cpu" and _gpu_index(device) >= gpus:
+            raise StartupError(f"The stage '{stage.name}' asks for {device}, but {gpus} CUDA GPUs are visible.")
+        stages.append(replace(stage, device=device, process=stage.process or device.replace(":", "")))
+    placed = config.with_stages(stages)
+    for process, members in processes(placed).items():
+        if len({stage.device for stage in members}) > 1:
+            raise StartupError(f"The stages of the process '{process}' must be on one device.")
+        if sum(isinstance(stage, VllmStage) for stage in members) > 1:
+            raise StartupError(f"The process '{process}' can hold one vllm stage. Give the other its own `process`.")
+    return placed
+
+
+def processes(config: PipelineConfig) -> dict[str, list[Stage]]:
+    members: dict[str, list[Stage]] = {}
+    for stage in config.stages:
+        members.setdefault(str(stage.process), []).append(stage)
+    return members
+
+
+def visible_devices(device: str) -> str:
+    """The CUDA_VISIBLE_DEVICES that shows a worker its own GPU and no other."""
+    if device == "cpu":
+        return ""
+    ours = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return ours.split(",")[_gpu_index(device)] if ours else str(_gpu_index(device))
+
+
+def _gpu_index(device: str) -> int:
+    return int(device.removeprefix("cuda:"))

@@ -1,0 +1,57 @@
+"""What a worker expects of an engine, and what it tells a network."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from omni_serve.pipeline.config import Stage
+from omni_serve.pipeline.messages import Chunk, Failed, Open, StageStats
+
+Emit = Callable[[Chunk | Failed], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """Where and how a network runs."""
+
+    folder: Path
+    device: str  # "cpu" or "cuda": a worker sees only its own GPU
+    dtype: str
+    max_concurrency: int
+    max_batch: int
+
+    @classmethod
+    def of(cls, stage: Stage) -> "Setting":
+        assert stage.model and stage.device and stage.dtype and stage.max_concurrency, "not yet budgeted"
+        device = stage.device.partition(":")[0]
+        return cls(Path(stage.model), device, stage.dtype, stage.max_concurrency, stage.max_batch)
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """The bytes that a network needs on its device."""
+
+    fixed: int
+    per_stream: int = 0
+    per_token: int = 0  # of KV cache
+
+
+class Engine(Protocol):
+    """Runs one stage for many requests. No method waits for a GPU."""
+
+    def open(self, message: Open) -> None: ...
+
+    def feed(self, chunk: Chunk) -> None:
+        """Take input. A chunk for a request that has failed here is dropped."""
+
+    def cancel(self, request_id: str) -> None: ...
+
+    def step(self) -> bool:
+        """Start or collect one piece of work, and say whether there was any."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether started work has still to be collected."""
+
+    def stats(self) -> StageStats: ...

@@ -1,0 +1,51 @@
+"""Messages between processes: MessagePack over ZeroMQ, on Unix sockets in a private folder."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from omni_serve.pipeline.messages import Message
+from omni_serve.pipeline.payload import decode_tensor, encode_tensor
+
+Letter = tuple[str, Message]
+"""A message and the stage that it is for."""
+
+encode = msgspec.msgpack.Encoder(enc_hook=encode_tensor).encode
+decode = msgspec.msgpack.Decoder(list[Letter], ext_hook=decode_tensor).decode
+
+
+class Mailbox:
+    """One process's inbox and its lines to the others. Letters leave in batches, at `flush`."""
+
+    def __init__(self, folder: Path, process: str) -> None:
+        self._folder = folder
+        self._context = zmq.Context()
+        # Sends never block; what a request can queue is bounded by its length.
+        self._context.setsockopt(zmq.SNDHWM, 0)
+        self.inbox = self._context.socket(zmq.PULL)
+        self.inbox.bind(f"ipc://{folder / process}")
+        self._lines: dict[str, zmq.Socket[bytes]] = {}
+        self._outgoing: defaultdict[str, list[Letter]] = defaultdict(list)
+
+    def post(self, process: str, stage: str, message: Message) -> None:
+        self._outgoing[process].append((stage, message))
+
+    def flush(self) -> None:
+        while self._outgoing:
+            process, letters = self._outgoing.popitem()
+            if process not in self._lines:
+                self._lines[process] = self._context.socket(zmq.PUSH)
+                self._lines[process].connect(f"ipc://{self._folder / process}")
+            self._lines[process].send(encode(letters), copy=False)
+
+    def receive(self) -> list[Letter]:
+        """Everything that has arrived, without waiting."""
+        letters = []
+        while self.inbox.getsockopt(zmq.EVENTS):
+            letters += decode(self.inbox.recv(copy=False).buffer)
+        return letters
+
+    def close(self, linger_ms: int = 0) -> None:
+        self._context.destroy(linger_ms)

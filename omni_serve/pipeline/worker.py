@@ -1,0 +1,143 @@
+"""A worker process: loads its stages, then steps them in turn on one thread."""
+
+import gc
+import logging
+import os
+import shutil
+import sys
+import threading
+import time
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+
+import msgspec
+
+from omni_serve.errors import StartupError
+from omni_serve.pipeline.budget import Device, budget
+from omni_serve.pipeline.config import BatchStage, PipelineConfig, VllmStage
+from omni_serve.pipeline.launch import Launch
+from omni_serve.pipeline.messages import API, Cancel, Chunk, Failed, Loaded, LoadFailed, Message, Open, Report
+from omni_serve.pipeline.placement import processes
+from omni_serve.pipeline.stage import Engine
+from omni_serve.pipeline.transport import Mailbox
+
+log = logging.getLogger(__name__)
+
+_ENGINES = {
+    BatchStage: "omni_serve.engines.batch.engine:BatchEngine",
+    VllmStage: "omni_serve.engines.vllm.start:start_engine",
+}
+_REPORT_EVERY = 0.25
+
+
+class Worker:
+    def __init__(self, config: PipelineConfig, launch: Launch, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+        names = [stage.name for stage in config.stages]
+        self._next = dict(zip(names, [*names[1:], API], strict=True))
+        self._process_of = {stage.name: str(stage.process) for stage in config.stages} | {API: API}
+        self._engines: dict[str, Engine] = {}
+        for stage in processes(config)[launch.process]:
+            emit = partial(self._emit, stage.name)
+            self._engines[stage.name] = resolve_name(_ENGINES[type(stage)])(stage, launch.networks[stage.name], emit)
+
+    def run(self) -> None:
+        worked_at = reported_at = time.monotonic()
+        while True:
+            worked = self._turn()
+            now = time.monotonic()
+            idle = not worked and not any(engine.busy for engine in self._engines.values())
+            if idle or now - reported_at > _REPORT_EVERY:
+                self._report()
+                reported_at = now
+            if idle:
+                self._mailbox.inbox.poll()
+            if worked or idle:
+                worked_at = time.monotonic()
+            else:
+                # Poll a GPU step closely and a long CPU job lazily: either is seen about 1% late.
+                time.sleep(min((now - worked_at) / 100, 0.005))
+
+    def _turn(self) -> bool:
+        for stage, message in self._mailbox.receive():
+            self._deliver(stage, message)
+        worked = False
+        for engine in self._engines.values():
+            worked |= engine.step()
+            self._mailbox.flush()
+        return worked
+
+    def _deliver(self, stage: str, message: Message) -> None:
+        engine = self._engines.get(stage)
+        if engine is None:
+            self._mailbox.post(self._process_of[stage], stage, message)
+        elif isinstance(message, Chunk):
+            engine.feed(message)
+        else:
+            if isinstance(message, Open):
+                engine.open(message)
+            elif isinstance(message, Cancel):
+                engine.cancel(message.request_id)
+            if self._next[stage] != API:
+                self._deliver(self._next[stage], message)
+
+    def _emit(self, stage: str, message: Chunk | Failed) -> None:
+        self._deliver(API if isinstance(message, Failed) else self._next[stage], message)
+
+    def _report(self) -> None:
+        for name, engine in self._engines.items():
+            self._mailbox.post(API, API, Report(name, engine.stats()))
+        self._mailbox.flush()
+
+
+def _exit_with_parent(sockets: str) -> None:
+    """Standard input closes when the API process ends, however it ends."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    shutil.rmtree(sockets, ignore_errors=True)
+    os._exit(0)
+
+
+def _load(launch: Launch, mailbox: Mailbox) -> Worker:
+    config = launch.config
+    if not launch.budgeted:
+        device = str(processes(config)[launch.process][0].device)
+        config = budget(config, Device.probe(device), launch.networks)
+    worker = Worker(config, launch, mailbox)
+    mailbox.post(API, API, Loaded(config))
+    return worker
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, StartupError):
+        return str(error)
+    if isinstance(error, MemoryError) or "out of memory" in str(error):
+        return "The model does not fit: memory ran out while it loaded. Free some, or lower max_concurrency with --set."
+    log.exception("Loading failed")
+    return f"The model could not be loaded: {type(error).__name__}: {error}"
+
+
+def main() -> None:
+    launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
+    logging.basicConfig(format=f"%(levelname)s [{launch.process}] %(message)s")
+    threading.Thread(target=_exit_with_parent, args=(launch.sockets,), daemon=True).start()
+    mailbox = Mailbox(Path(launch.sockets), launch.process)
+    try:
+        worker = _load(launch, mailbox)
+    except Exception as error:  # The process boundary: the supervisor shows the reason and ends this process.
+        mailbox.post(API, API, LoadFailed(_explain(error)))
+        mailbox.flush()
+        threading.Event().wait()
+        return
+    gc.collect()
+    gc.freeze()  # A full collection over torch's and vLLM's objects would be heard as a gap.
+    try:
+        worker.run()
+    except Exception:  # The process boundary: leave at once, so that waiting callers hear of it at once.
+        log.exception("The worker failed")
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()
