@@ -1,0 +1,119 @@
+"""A real `omni-serve` process for tests."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from omni_serve.pipeline.config import shipped_configs
+from tests.support import tap
+
+ROOT = Path(__file__).parents[2]
+PATIENCE = 300
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(condition, what, patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+class Server:
+    def __init__(self, folder, *arguments, environment=None):
+        self.port, self._log, self._tap = free_port(), folder / "log", folder / "tap"
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+        tap.install(folder)
+        path = os.pathsep.join(filter(None, [str(folder), str(ROOT), os.environ.get("PYTHONPATH")]))
+        # Several servers share the machine, and busy-waiting thread pools would starve each other.
+        ours = {"PYTHONPATH": path, "TAP_FILE": str(self._tap), "OMP_NUM_THREADS": "1"}
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "omni_serve", *map(str, arguments), "--port", str(self.port)],
+                stdout=log,
+                stderr=log,
+                env=os.environ | ours | (environment or {}),
+            )
+
+    @classmethod
+    def tapped(cls, folder, checkpoint, shipped, *settings, **options):
+        """A shipped stage config, with a tap after the talker."""
+        config = yaml.safe_load(shipped_configs()[shipped].read_text())
+        config["stages"].insert(-1, {"name": "tap", "engine": "batch", "network": "tap.tap", "input": "talker"})
+        config["stages"][-1]["input"] = "tap"
+        (folder / "stages.yaml").write_text(yaml.safe_dump(config))
+        overrides = [part for setting in settings for part in ("--set", setting)]
+        return cls(folder, "serve", checkpoint, "--stage-config", folder / "stages.yaml", *overrides, **options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.process.terminate()
+        self.process.wait(PATIENCE)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def workers(self):
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if "omni_serve.pipeline.worker" in child.cmdline()]
+
+    def status(self, path):
+        assert self.process.poll() is None, self.log
+        try:
+            return self.http.get(path).status_code
+        except httpx.TransportError:
+            return None
+
+    def wait_until_ready(self):
+        eventually(lambda: self.status("/ready") == 200, "the server to be ready")
+        return self
+
+    def wait_until_idle(self):
+        """Returns the metrics once no stage holds a request."""
+
+        def idle():
+            metrics = self.metrics()
+            held = [value for (name, _), value in metrics.items() if name in ("requests_running", "requests_waiting")]
+            return None if any(held) else metrics
+
+        time.sleep(0.3)  # A busy worker reports four times a second.
+        return eventually(idle, "the stages to be idle", 60)
+
+    def post(self, body):
+        return self.http.post("/v1/audio/speech", json=body)
+
+    def speak(self, body):
+        reply = self.post({"response_format": "pcm"} | body)
+        assert reply.status_code == 200, reply.text
+        return np.frombuffer(reply.content, "<i2")
+
+    def metrics(self):
+        """{(name without our prefix, its first label's value): value}"""
+        return {
+            (sample.name.removeprefix("omni_serve_"), next(iter(sample.labels.values()), None)): sample.value
+            for family in text_string_to_metric_families(self.http.get("/metrics").text)
+            for sample in family.samples
+        }
+
+    def drain_tap(self):
+        return tap.drain(self._tap)

@@ -1,0 +1,56 @@
+"""A model family as a third party would add one. Its stage records the talker's Payloads and passes them on."""
+
+import os
+import pickle
+from pathlib import Path
+
+from omni_serve.engines.batch.network import Output
+from omni_serve.engines.batch.threaded import ItemQueue, ThreadedNetwork
+from omni_serve.models.family import ModelFamily
+from omni_serve.pipeline.stage import Footprint
+
+FAMILY = ModelFamily("tap", "", {"tap": f"{__name__}:Tap"}, lambda source: None, lambda source: source.folder)
+
+
+class Tap(ThreadedNetwork):
+    """Appends (stream number, tensors, info) to the file that TAP_FILE names."""
+
+    def __init__(self, setting):
+        super().__init__()
+        self._streams = 0
+
+    @staticmethod
+    def footprint(folder, dtype):
+        return Footprint(0)
+
+    def open(self, slot):
+        self._streams += 1
+        return ItemQueue(lambda payload, stream=self._streams: [(stream, payload)])
+
+    def split(self, payload):
+        raise AssertionError("each stream has its own")
+
+    def run(self, item):
+        stream, payload = item
+        with Path(os.environ["TAP_FILE"]).open("ab") as file:
+            file.write(pickle.dumps((stream, payload.tensors, payload.info)))
+        return Output(payload)
+
+
+def install(folder):
+    """Make the family visible through its entry point to processes that have `folder` on their path."""
+    metadata = folder / "tap-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: tap\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(f"[omni_serve.models]\ntap = {__name__}:FAMILY\n")
+
+
+def drain(path):
+    """Each stream's (tensors, info) pairs since the last call."""
+    streams = {}
+    with path.open("r+b") as file:
+        while file.peek(1):
+            stream, *content = pickle.load(file)
+            streams.setdefault(stream, []).append(content)
+        file.truncate(0)
+    return list(streams.values())
