@@ -1,0 +1,80 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from omni_serve.kernels.causal_conv import Conv, causal_conv_kernel, causal_conv_twin
+from omni_serve.kernels.depthwise_conv import depthwise_conv_kernel, depthwise_conv_twin
+from omni_serve.kernels.history import frame_table, remember_kernel, remember_twin
+from omni_serve.kernels.window_attention import window_attention_kernel, window_attention_twin
+
+SLOTS = 4
+# A new stream, one that began a moment ago, and an old one whose ring has wrapped.
+CHUNKS = [(2, 0, 2), (0, 1, 1), (1, 100, 3)]
+
+
+def table(place):
+    return torch.from_numpy(frame_table(CHUNKS)).to(place.device)
+
+
+@pytest.mark.parametrize(
+    ("rate", "inputs", "outputs", "taps", "dilation", "snake", "residual"),
+    [
+        (1, 64, 64, 3, 1, False, False),
+        (4, 64, 160, 2, 1, True, False),
+        (32, 96, 96, 7, 9, True, False),
+        (32, 96, 96, 1, 1, True, True),
+        (32, 96, 1, 7, 1, False, False),
+        pytest.param(1920, 96, 96, 7, 3, True, False, marks=pytest.mark.gpu),
+        pytest.param(1920, 192, 192, 1, 1, True, True, marks=pytest.mark.gpu),
+        pytest.param(640, 384, 384, 7, 9, True, False, marks=pytest.mark.gpu),
+    ],
+)
+def test_causal_conv(place, rate, inputs, outputs, taps, dilation, snake, residual):
+    frames = table(place)
+    conv = Conv(place.noise(outputs, taps, inputs, scale=(taps * inputs) ** -0.5), place.noise(outputs), dilation)
+    conv = replace(conv, snake=place.noise(2, outputs, scale=0.25).exp() if snake else None)
+    x, ring = place.noise(len(frames) * rate, inputs), place.noise(SLOTS, conv.reach, inputs) if taps > 1 else None
+    added = place.noise(len(x), outputs) if residual else None
+    rounded = replace(conv, weight=place.cast(conv.weight))
+    results = causal_conv_kernel(rounded, place.cast(x), place.cast(ring), frames, place.cast(added))
+    for result, expected in zip(results, causal_conv_twin(conv, x, ring, frames, added), strict=True):
+        place.assert_close(result, expected)
+
+
+def test_depthwise_conv(place):
+    frames, weight, bias = table(place), place.noise(7, 48), place.noise(48)
+    x, ring = place.noise(2 * len(frames), 48), place.noise(SLOTS, 6, 48)
+    result = depthwise_conv_kernel(place.cast(x), place.cast(ring), frames, place.cast(weight), place.cast(bias))
+    place.assert_close(result, depthwise_conv_twin(x, ring, frames, weight, bias))
+
+
+@pytest.mark.parametrize("kv_heads", [2, 4])
+def test_window_attention(place, kv_heads):
+    frames, width = table(place), 2 * kv_heads * 64
+    q, kv, ring = place.noise(len(frames), 4, 64), place.noise(len(frames), width), place.noise(SLOTS, 71, width)
+    result = window_attention_kernel(place.cast(q), place.cast(kv), place.cast(ring), frames)
+    place.assert_close(result, window_attention_twin(q, kv, ring, frames))
+
+
+@pytest.mark.parametrize(("rate", "length", "width"), [(1, 71, 2048), (1, 2, 32), (4, 6, 96), (8, 3, 96)])
+def test_remember(place, rate, length, width):
+    frames = table(place)
+    x, ring = place.noise(rate * len(frames), width), place.noise(SLOTS, length, width)
+    remember_kernel(place.cast(x), result := place.cast(ring), frames)
+    remember_twin(x, ring, frames)
+    assert torch.equal(result[:-1].float(), ring[:-1])
+
+
+@pytest.mark.parametrize("lengths", [[1] * 12, [12], [2, 7, 1, 2]])
+def test_a_convolution_in_chunks_equals_one_in_a_piece(lengths):
+    torch.manual_seed(0)
+    conv, rate, x = Conv(torch.randn(5, 7, 3), torch.randn(5), dilation=3), 4, torch.randn(48, 3)
+    ring, pieces, start = torch.full((2, conv.reach, 3), torch.nan), [], 0  # What the last stream left must not count.
+    for length, chunk in zip(lengths, x.split([rate * length for length in lengths]), strict=True):
+        frames, start = torch.from_numpy(frame_table([(0, start, length)])), start + length
+        pieces.append(causal_conv_twin(conv, chunk, ring, frames, None)[0])
+        remember_twin(chunk, ring, frames)
+    whole = F.conv1d(F.pad(x.T, (conv.reach, 0)), conv.weight.transpose(1, 2), conv.bias, dilation=3).T
+    torch.testing.assert_close(torch.cat(pieces), whole)

@@ -1,0 +1,103 @@
+import pytest
+
+from omni_serve.errors import StartupError
+from omni_serve.pipeline.budget import GIB, Device, budget
+from omni_serve.pipeline.config import load_config, shipped_configs
+from omni_serve.pipeline.placement import place, visible_devices
+from omni_serve.pipeline.stage import Footprint
+
+QWEN = shipped_configs()["qwen3-tts"]
+
+
+@pytest.mark.parametrize("name", ["piper", "qwen3-tts", "qwen3-tts-base"])
+def test_a_printed_config_loads_as_the_same_config(name, tmp_path):
+    config = place(load_config(shipped_configs()[name]), gpus=1)
+    (tmp_path / "printed.yaml").write_text(config.to_yaml())
+    assert load_config(tmp_path / "printed.yaml") == config
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("input: talker", "input: talker\n    max_bacth: 2", "unknown field `max_bacth`"),
+        ("input: talker", "input: talker\n    max_context: 64", "unknown field `max_context`"),
+        ("input: talker", "input: talker\n    max_batch: many", r"stages\[1\].max_batch"),
+        ("input: talker", "input: talker\n    dtype: float16", r"stages\[1\].dtype"),
+        ("input: talker", "input: talker\n    input: talker", "'input' appears twice"),
+        ("input: talker", "input: request", "must be 'talker'"),
+        ("name: code2wav", "name: talker", "used twice"),
+        ("version: 1", "version: 2", "version"),
+    ],
+)
+def test_a_mistake_in_a_file_is_named(tmp_path, old, new, complaint):
+    (tmp_path / "stages.yaml").write_text(QWEN.read_text().replace(old, new))
+    with pytest.raises(StartupError, match=complaint):
+        load_config(tmp_path / "stages.yaml")
+
+
+def test_overrides_get_their_keys_types():
+    talker, _ = load_config(QWEN, ["talker.max_batch=7", "talker.prefix_caching=false", "talker.model=123"]).stages
+    assert (talker.max_batch, talker.prefix_caching, talker.model) == (7, False, "123")
+
+
+@pytest.mark.parametrize(
+    ("override", "complaint"),
+    [
+        ("max_batch=7", "STAGE.KEY=VALUE"),
+        ("thinker.max_batch=7", "The stages are talker, code2wav"),
+        ("talker.speed=7", "no such key"),
+        ("talker.max_batch=0", ">= 1"),
+        ("talker.kv_cache_tokens=100", "at least max_context"),
+    ],
+)
+def test_a_mistake_in_an_override_is_named(override, complaint):
+    with pytest.raises(StartupError, match=complaint):
+        load_config(QWEN, [override])
+
+
+def test_stages_share_a_process_exactly_when_they_share_a_device():
+    def placed(gpus, *overrides):
+        return [(stage.device, stage.process) for stage in place(load_config(QWEN, overrides), gpus).stages]
+
+    assert placed(0) == [("cpu", "cpu")] * 2
+    assert placed(2) == [("cuda:0", "cuda0")] * 2
+    assert placed(2, "code2wav.device=cuda:1") == [("cuda:0", "cuda0"), ("cuda:1", "cuda1")]
+    with pytest.raises(StartupError, match="asks for cuda:1, but 1 CUDA"):
+        placed(1, "code2wav.device=cuda:1")
+    with pytest.raises(StartupError, match="must be on one device"):
+        placed(1, "code2wav.device=cpu", "code2wav.process=cuda0")
+
+
+def test_a_workers_gpu_is_counted_among_the_operators(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2")
+    assert [visible_devices(device) for device in ("cuda:0", "cuda:1", "cpu")] == ["5", "2", ""]
+
+
+class Network:
+    @staticmethod
+    def footprint(folder, dtype):
+        return Footprint(fixed=2 * GIB, per_stream=GIB // 64)
+
+
+def budgeted(free, *overrides, bfloat16=True):
+    config = place(load_config(QWEN, overrides), gpus=1)
+    networks = {stage.name: f"{__name__}:Network" for stage in config.stages}
+    return budget(config, Device("cuda:0", free * GIB, bfloat16), networks).stages
+
+
+def test_concurrency_follows_the_memory_that_is_free():
+    assert [stage.max_concurrency for stage in budgeted(7)] == [64, 64]
+    assert [stage.max_concurrency for stage in budgeted(7, "code2wav.process=own")] == [32, 32]
+    assert [stage.max_concurrency for stage in budgeted(7, "code2wav.max_concurrency=5")] == [5, 5]
+
+
+def test_a_model_that_does_not_fit_gets_both_numbers():
+    with pytest.raises(StartupError, match=r"needs 5\.0 GiB at a concurrency of 1, and 4\.0 GiB are free"):
+        budgeted(4)
+
+
+def test_a_gpu_without_bfloat16_gets_float32():
+    assert {stage.dtype for stage in budgeted(7)} == {"bfloat16"}
+    assert {stage.dtype for stage in budgeted(7, bfloat16=False)} == {"float32"}
+    with pytest.raises(StartupError, match="runs only float32"):
+        budgeted(7, "talker.dtype=bfloat16", bfloat16=False)
