@@ -77,7 +77,7 @@ def causal_conv_kernel(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DEPTH=tile.depth,
-        FAST_SINE=x.is_cuda,
+        FAST_SINE=accelerated(x),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

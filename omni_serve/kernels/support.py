@@ -9,13 +9,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @cache
-def _capability() -> tuple[int, int]:
-    return torch.cuda.get_device_capability()
+def capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
 
 
 def accelerated(tensor: torch.Tensor) -> bool:
     """The kernels are written for bfloat16 on Ampere and later. Everything else runs their twins."""
-    return tensor.is_cuda and tensor.dtype == torch.bfloat16 and _capability() >= (8, 0)
+    return tensor.dtype == torch.bfloat16 and capability(tensor.device) >= (8, 0)
 
 
 def overlap(tensor: torch.Tensor) -> dict[str, bool]:
@@ -24,7 +24,7 @@ def overlap(tensor: torch.Tensor) -> dict[str, bool]:
     A frame is hundreds of kernels of a few microseconds, so the pauses between them count. A kernel
     launched this way must call `await_inputs` before it touches anything but constant weights.
     """
-    enabled = tensor.is_cuda and _capability() >= (9, 0)
+    enabled = capability(tensor.device) >= (9, 0)
     return {"OVERLAP": enabled, "launch_pdl": enabled}
 
 

@@ -1,0 +1,65 @@
+"""Compiles every kernel for a GPU that is not here, and prints their names.
+
+    python -m tests.kernels.compile_offline 89
+"""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from omni_serve.kernels import support
+from omni_serve.kernels.causal_conv import Conv, causal_conv
+from omni_serve.kernels.depthwise_conv import depthwise_conv
+from omni_serve.kernels.history import remember
+from omni_serve.kernels.linear import Linear
+from omni_serve.kernels.rotary import Rotary
+from omni_serve.kernels.sampling import sample
+from omni_serve.kernels.short_attention import short_attention
+from omni_serve.kernels.window_attention import window_attention
+
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def launch_all():
+    for rows in (1, 32, 64, 256):
+        Linear(empty(1024, 2048))(empty(rows, 2048), residual=empty(rows, 1024))
+        Linear(empty(12288, 2048), norm_eps=1e-6, gated=True)(empty(rows, 2048))
+    rotary = Rotary(16, 8, empty(64, dtype=torch.float32), empty(24, 128), 1e-6)
+    rotary(empty(2, 4096), empty(2, dtype=torch.int64))
+    short_attention(rotary, empty(2, 4096), empty(2, 2, 8, 16, 128), 3)
+    sample(empty(2, 2048), empty(2, 4, dtype=torch.float32), empty(2, dtype=torch.int64), empty(2048, 1024))
+    frames = empty(4, 4, dtype=torch.int32)
+    for rate, inputs, outputs in [(4, 1024, 1536), (2048, 768, 768), (1920, 192, 192), (7680, 96, 96), (1920, 96, 1)]:
+        conv = Conv(empty(outputs, 7, inputs), empty(outputs, dtype=torch.float32), 1, empty(2, outputs).float())
+        causal_conv(conv, empty(4 * rate, inputs), empty(3, 6, inputs), frames)
+    remember(empty(8, 1024), empty(3, 6, 1024), frames)
+    depthwise_conv(empty(8, 1024), empty(3, 6, 1024), frames, empty(7, 1024), empty(1024))
+    window_attention(empty(4, 16, 64), empty(4, 2048), empty(3, 71, 2048), frames)
+
+
+def pretend(architecture):
+    """From now on, a launch compiles its kernel for that architecture and runs nothing."""
+    target, run = GPUTarget("cuda", architecture, 32), triton.JITFunction.run
+
+    def compile_only(self, *arguments, **options):
+        kernel = run(self, *arguments, **options | {"warmup": True})
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_MEMORY[architecture], (kernel.name, options)
+        print(kernel.name)
+
+    driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
+    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+    triton.JITFunction.run = compile_only
+    support.capability = lambda device: divmod(architecture, 10)
+
+
+if __name__ == "__main__":
+    pretend(int(sys.argv[1]))
+    launch_all()

@@ -1,0 +1,103 @@
+"""At full size, the served bfloat16 path (kernels, CUDA graphs, paged attention) against plain float32 PyTorch.
+
+Rounding flips near-ties and the two would then drift apart, so float32 is fed the served codes and asked
+how far below its own best each one ranks.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from omni_serve.deployment import deploy
+from omni_serve.kernels.history import frame_table
+from omni_serve.layers import code_predictor
+from omni_serve.layers.streaming import Packed
+from omni_serve.models.qwen3_tts import files
+from omni_serve.models.qwen3_tts.codec_decoder import CodecDecoder
+from omni_serve.models.qwen3_tts.config import CodecConfig
+from omni_serve.models.qwen3_tts.fields import Script
+from omni_serve.models.qwen3_tts.reference import Reference
+from omni_serve.models.qwen3_tts.talker import Talker
+from omni_serve.pipeline.stage import Setting
+from omni_serve.speech import SpeechRequest
+from tests.oracle.cases import TEXT, Clip
+from tests.support.checkpoints import write_full_size
+from tests.support.server import Server
+
+pytestmark = pytest.mark.gpu
+
+# The logits have a deviation of 3, so a code drawn from a wrong state ranks about 10 below the best.
+WORST_SHORTFALL = 0.5
+LEAST_AGREEMENT = 0.9
+LEAST_SIGNAL_TO_NOISE_DB = 30
+STREAMS = 80  # Enough to pass through every size of tile.
+
+
+class Float32:
+    def __init__(self, folder):
+        setting = Setting(folder, "cuda", "float32", 1, 1)
+        self.adapter, self.talker = deploy(str(folder), None, []).adapter, Talker(setting)
+        self.reference = Reference(setting) if "Base" in folder.name else None
+        weights = files.codec_weights(folder, "cuda", "float32") / "decoder"
+        self.decoder = CodecDecoder(weights, CodecConfig.read(folder).decoder_config)
+
+    def shortfalls(self, body, codes, monkeypatch):
+        payload, talker = self.adapter.prepare(SpeechRequest(**body)), self.talker
+        prompt = talker.read(self.reference.run(Script.unpack(payload)).payload if self.reference else payload).prompt
+        x = talker.table[torch.from_numpy(prompt.extended(codes[:-1] + talker.code_rows)).cuda()].sum(1)
+        for position, vector in prompt.vectors.items():
+            x[position] += torch.from_numpy(vector).cuda()
+
+        def attend(layer, *qkv):
+            q, k, v = (part.unflatten(1, (-1, 128)).transpose(0, 1) for part in qkv)
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
+
+        shortfalls, served = [], torch.from_numpy(codes).cuda()
+
+        def force(logits, knobs, target, table):
+            forced = served[:, len(shortfalls)]
+            shortfalls.append(logits.amax(1) - logits.gather(1, forced[:, None])[:, 0])
+            return table[forced]
+
+        monkeypatch.setattr(code_predictor, "sample", force)
+        hidden = talker.forward(x, torch.arange(len(x)).cuda(), attend)[-len(codes) :]
+        talker.sample(hidden, torch.arange(len(codes)).cuda(), torch.ones(()).cuda(), torch.zeros(1, 16))
+        return torch.stack(shortfalls).flatten()
+
+    def wave(self, codes):
+        frames, state = frame_table([(0, 0, len(codes))]), torch.zeros(2, self.decoder.state_size).cuda()
+        wave = self.decoder(torch.from_numpy(codes).cuda(), Packed(torch.from_numpy(frames).cuda(), state))
+        return wave.clamp(-1, 1).flatten().cpu().numpy()
+
+
+@pytest.mark.parametrize("name", ["1.7B-CustomVoice", "0.6B-Base"])
+def test_the_bfloat16_graph_path_follows_float32(name, reference_data, tmp_path, monkeypatch):
+    folder, clones = write_full_size(tmp_path / name, reference_data, name, "cuda"), "Base" in name
+    common = {"extra_params": {"temperature": 0, "repetition_penalty": 1, "raw": True}}
+    common |= {"ref_audio": Clip(3.1).data_url(), "ref_text": TEXT} if clones else {}
+    bodies = [
+        common | {"input": TEXT * (1 + n % 5), "max_new_tokens": 20 + n, "non_streaming_mode": n % 2 == 0}
+        for n in range(STREAMS)
+    ]
+    shipped = "qwen3-tts-base" if clones else "qwen3-tts"
+    with Server.tapped(tmp_path, folder, shipped, f"talker.max_concurrency={STREAMS}") as server:
+        exact = Float32(folder)
+        server.wait_until_ready().drain_tap()
+        with ThreadPoolExecutor(STREAMS) as pool:
+            waves = list(pool.map(server.speak, bodies))
+        streams = [np.concatenate([tensors["codes"] for tensors, _ in payloads]) for payloads in server.drain_tap()]
+        assert "dtype: bfloat16" in server.log
+
+    shortfalls, ratios = [], []
+    for body, wave, codes in list(zip(bodies, waves, sorted(streams, key=len), strict=True))[::3]:
+        shortfalls.append(exact.shortfalls(body, codes[-body["max_new_tokens"] :], monkeypatch))
+        expected = exact.wave(codes)[-1920 * body["max_new_tokens"] :]
+        ratios.append(10 * np.log10(np.mean(expected**2) / np.mean((wave / 32767 - expected) ** 2)))
+    worst, agreement = torch.cat(shortfalls).max().item(), (torch.cat(shortfalls) == 0).float().mean().item()
+    print(f"{name}: worst shortfall {worst:.3f}, agreement {agreement:.3f}, least signal to noise {min(ratios):.1f} dB")
+    assert worst < WORST_SHORTFALL
+    assert agreement > LEAST_AGREEMENT
+    assert min(ratios) > LEAST_SIGNAL_TO_NOISE_DB
