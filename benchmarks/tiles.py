@@ -18,7 +18,8 @@ from triton.runtime.errors import OutOfResources
 
 from omni_serve.kernels import causal_conv, linear
 from omni_serve.kernels.history import frame_table
-from omni_serve.kernels.linear import Linear, Tile
+from omni_serve.kernels.linear import Linear
+from omni_serve.kernels.support import Tile
 
 LINEARS = [
     (4096, 1024, "norm"), (1024, 2048, "add"), (6144, 1024, "gated"), (1024, 3072, "add"), (2048, 1024, "norm"),
@@ -36,13 +37,12 @@ Case = tuple[str, tuple[int | str, ...], list[Tile]]
 
 
 def cases(kinds: list[str]) -> Iterator[Case]:
-    for rows, shape in product([1, 32, 64, 128, 256] * ("linear" in kinds), LINEARS):
-        narrow = [(16, 256, 2, 5), (16, 512, 4, 3), (16, 256, 4, 8), (32, 256, 4, 3), (32, 256, 4, 5), (32, 512, 4, 3)]
-        narrow += [(32, 128, 4, 6), (64, 128, 4, 4), (64, 256, 4, 3), (16, 128, 2, 8)]
-        wide = [(16, 256, 4, 4), (32, 128, 4, 5), (32, 256, 4, 4), (64, 128, 4, 4), (64, 64, 4, 6), (128, 64, 4, 4)]
-        tiles = [Tile(height, *rest) for height in (16, 32) if height <= max(rows, 16) for rest in narrow]
-        tiles += [Tile(64, *rest) for rest in wide if rows >= 32]
-        tiles += [Tile(128, columns, 64, 8, 4) for columns in (64, 128) if rows >= 128]
+    for rows, shape in product([1, 2, 8, 16, 64, 128, 256] * ("linear" in kinds), LINEARS):
+        sizes = [(16, 256, 4, 4), (32, 128, 4, 5), (64, 64, 4, 6), (128, 64, 4, 4), (256, 64, 4, 4)]
+        tiles = [Tile(64, *size) for size in sizes]
+        tiles += [Tile(rows, columns, 256 * warps, warps, 1) for columns in (2, 4) for warps in (1, 2, 4) if rows <= 2]
+        held = [(8, 16), (8, 32), (16, 8), (16, 16)]
+        tiles += [Tile(height, columns, 1024, 4, 1) for height, columns in held if rows <= height]
         yield "linear", (rows, *shape), tiles
     for frames, conv in product([2, 16, 128] * ("conv" in kinds), CONVS):
         sizes = [(16, 32, 4), (64, 16, 4), (64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 16, 4), (128, 32, 4)]

@@ -9,8 +9,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from omni_serve.kernels.history import locate, look_back, past_row
-from omni_serve.kernels.linear import Tile
-from omni_serve.kernels.support import accelerated
+from omni_serve.kernels.support import Tile, accelerated
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,13 +53,21 @@ def causal_conv_twin(
     return y.to(dtype) if conv.keep_plain else activated, activated
 
 
-def choose_tile(rows: int, outputs: int, inputs: int, taps: int) -> Tile:
-    depth = 64 if inputs % 64 == 0 else 32
+def choose_tile(rows: int, outputs: int, inputs: int) -> Tile:
+    """The largest tile of which there are enough to occupy the GPU. `benchmarks/tiles.py` times the choices."""
+
+    def tiles(height: int, width: int) -> int:
+        return triton.cdiv(rows, height) * triton.cdiv(outputs, width)
+
+    depth, stages = (64, 3) if inputs % 64 == 0 else (32, 4)
     if outputs <= 16:
-        return Tile(128, 16, depth, 4, 3)
-    if rows * outputs < 2**20:  # Too few large tiles to occupy the GPU.
-        return Tile(64, 32, depth, 4, 5)
-    return Tile(128, 64, depth, 4, 3) if outputs == 192 else Tile(128, 128, depth, 8, 3)
+        return Tile(128, 16, depth, 4, stages)
+    if tiles(128, 128) >= 160 and outputs not in (192, 288):  # Those would leave a tile mostly empty.
+        return Tile(128, 128, depth, 4, stages)
+    height, width = next((size for size in [(128, 64), (64, 64)] if tiles(*size) >= 90), (16 if rows <= 16 else 64, 32))
+    if inputs % 128 == 0 and tiles(height, width) <= 192:  # With a multiprocessor each, they can look further ahead.
+        depth, stages = 128, 4
+    return Tile(height, width, depth, 4, stages)
 
 
 def causal_conv_kernel(
@@ -70,7 +77,7 @@ def causal_conv_kernel(
     activated = x.new_empty(rows, outputs, dtype=conv.dtype)
     both = conv.keep_plain and conv.snake is not None
     plain = torch.empty_like(activated) if both else activated
-    tile = choose_tile(rows, outputs, inputs, taps)
+    tile = choose_tile(rows, outputs, inputs).fitted(x.device)
     _causal_conv[(triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.columns),)](
         *(x, ring, 0 if ring is None else ring.stride(0), frames, conv.weight, conv.bias, conv.snake, residual),
         *(plain if both else None, activated, rows, rows // len(frames), inputs, outputs, taps, conv.dilation),

@@ -5,12 +5,9 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 import triton
-import triton.language as tl
 
-from omni_serve.kernels.support import accelerated, await_inputs, overlap
-
-MOST_ROWS = 64
-"""Beyond this the product itself dominates, and cuBLAS is better at it."""
+from omni_serve.kernels import products
+from omni_serve.kernels.support import Tile, accelerated, overlap
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +21,10 @@ class Linear:
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         """[rows, in] to [rows, out]. With a `residual`, the result is added to it in place."""
-        fits = len(x) <= MOST_ROWS and self.weight.shape[0] % 64 == 0 and self.weight.shape[1] % 512 == 0
+        outputs, inputs = self.weight.shape
+        # In larger batches the product itself dominates, and cuBLAS is better at it.
+        most_rows = 64 if self.norm_eps is None else 256 if inputs <= 1024 else 128
+        fits = len(x) <= most_rows and outputs % 128 == 0 and inputs % 512 == 0
         return (linear_kernel if fits and accelerated(x) else linear_twin)(self, x, residual)
 
 
@@ -39,80 +39,41 @@ def linear_twin(layer: Linear, x: torch.Tensor, residual: torch.Tensor | None) -
     return y if residual is None else residual.add_(y)
 
 
-@dataclass(frozen=True, slots=True)
-class Tile:
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
+def choose_tile(rows: int, outputs: int, inputs: int) -> Tile:
+    """Narrow tiles for narrow layers, so that every multiprocessor helps to read the weights.
 
-
-def choose_tile(rows: int, outputs: int) -> Tile:
-    """Narrow tiles for narrow layers, so that every multiprocessor helps to read the weights."""
-    if rows <= 16:
-        return Tile(16, 16, 256, 2, 5) if outputs <= 2048 else Tile(16, 32, 256, 4, 3)
-    return Tile(32, 16, 256, 4, 4) if outputs <= 2048 else Tile(32, 64, 128, 4, 4)
+    One stage means that a tile's weights are all loaded at once. `benchmarks/tiles.py` times the choices.
+    """
+    if rows <= 2:
+        warps = 4 if inputs % 1024 == 0 and inputs > 3072 else 1
+        return Tile(rows, 2, 256 * warps, warps, 1)
+    depth = 1024 if inputs % 1024 == 0 else 512
+    if rows <= 16 and outputs <= 1024 and inputs <= 3072:
+        return Tile(16, 8, depth, 4, 1)
+    if rows <= (16 if outputs <= 2048 else 8) and outputs <= 8192 and inputs <= 2048:
+        return Tile(triton.next_power_of_2(max(rows, 8)), 16, depth, 4, 1)
+    columns = triton.next_power_of_2(outputs * triton.cdiv(rows, 64) // 128)
+    if columns <= 16:
+        return Tile(64, 16, 256, 4, 4)
+    if columns == 32:
+        return Tile(64, 32, 128, 4, 5)
+    return Tile(64, 64, 64, 4, 6) if columns == 64 else Tile(64, 128, 64, 4, 4)
 
 
 def linear_kernel(layer: Linear, x: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
     rows, (outputs, inputs) = len(x), layer.weight.shape
     y = x.new_empty(rows, outputs // (1 + layer.gated)) if residual is None else residual
-    tile = choose_tile(rows, outputs)
-    _linear[outputs // tile.columns, triton.cdiv(rows, tile.rows)](
-        *(x, layer.weight, layer.bias, y, rows, inputs, x.stride(0), y.stride(0), layer.norm_eps or 0.0),
-        NORM=layer.norm_eps is not None,
+    tile = choose_tile(rows, outputs, inputs).fitted(x.device)
+    kernel = products.row_by_row if tile.rows <= 2 else products.resident if tile.stages == 1 else products.pipelined
+    kernel[outputs // tile.columns, triton.cdiv(rows, tile.rows)](
+        *(x, layer.weight, layer.bias, y, rows, inputs, x.stride(0), y.stride(0), layer.norm_eps),
         GATED=layer.gated,
         ADD=residual is not None,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DEPTH=tile.depth,
-        THREADS=32 * tile.warps,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **overlap(x),
     )
     return y
-
-
-@triton.jit
-def _prefetch(start, elements, THREADS: tl.constexpr):
-    """Ask for contiguous 16-bit values to be brought into the L2 cache, a share for each thread."""
-    share = elements // THREADS
-    addresses = (start + tl.arange(0, THREADS) * share).to(tl.int64)
-    instruction: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(instruction, "=r,l,r", [addresses, 2 * share], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _linear(
-    x_ptr, weight_ptr, bias_ptr, y_ptr, rows, inputs, x_stride, y_stride, eps,
-    NORM: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    first = tl.program_id(0) * COLUMNS
-    if OVERLAP:
-        _prefetch(weight_ptr + first * inputs, COLUMNS * inputs, THREADS)
-    await_inputs(OVERLAP)
-    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = first + tl.arange(0, COLUMNS)[None, :]
-    depth = tl.arange(0, DEPTH)
-    y = tl.zeros((ROWS, COLUMNS), tl.float32)
-    squares = tl.zeros((ROWS, DEPTH), tl.float32)
-    for start in range(0, inputs, DEPTH):
-        x = tl.load(x_ptr + row * x_stride + start + depth[None, :], row < rows, 0.0)
-        y = tl.dot(x, tl.load(weight_ptr + column * inputs + start + depth[:, None]), y)
-        if NORM:
-            squares += x.to(tl.float32) * x.to(tl.float32)
-    if NORM:
-        y *= tl.rsqrt(tl.sum(squares, 1) / inputs + eps)[:, None]
-    if bias_ptr is not None:
-        y += tl.load(bias_ptr + column).to(tl.float32)
-    if GATED:
-        gate, up = tl.split(tl.reshape(y, (ROWS, COLUMNS // 2, 2)))
-        y = gate * tl.sigmoid(gate) * up
-        column = first // 2 + tl.arange(0, COLUMNS // 2)[None, :]
-    target = y_ptr + row * y_stride + column
-    if ADD:
-        y += tl.load(target, row < rows).to(tl.float32)
-    tl.store(target, y, row < rows)

@@ -1,5 +1,6 @@
-"""Which tensors the kernels take, and the Hopper features that they use when they can."""
+"""Which tensors the kernels take, and how they adapt to the GPU."""
 
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -7,10 +8,28 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+_SHARED_KIB = {(8, 0): 163, (9, 0): 227, (10, 0): 227}
+
 
 @cache
 def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """One program's part of a matrix product, and how many slices of its operands are loaded ahead."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+    def fitted(self, device: torch.device) -> "Tile":
+        """With no more stages than the GPU's shared memory holds."""
+        room = _SHARED_KIB.get(capability(device), 99) * 1024 // (2 * self.depth * (self.rows + self.columns))
+        return replace(self, stages=max(1, min(self.stages, room)))
 
 
 def accelerated(tensor: torch.Tensor) -> bool:
@@ -26,6 +45,12 @@ def overlap(tensor: torch.Tensor) -> dict[str, bool]:
     """
     enabled = capability(tensor.device) >= (9, 0)
     return {"OVERLAP": enabled, "launch_pdl": enabled}
+
+
+@triton.jit
+def let_next_start(OVERLAP: tl.constexpr):
+    if OVERLAP:
+        gdc_launch_dependents()
 
 
 @triton.jit

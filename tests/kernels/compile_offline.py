@@ -28,15 +28,16 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def launch_all():
-    for rows in (1, 32, 64, 256):
-        Linear(empty(1024, 2048))(empty(rows, 2048), residual=empty(rows, 1024))
+    for rows in (1, 16, 64):
+        Linear(empty(1024, 3072))(empty(rows, 3072), residual=empty(rows, 1024))
+        Linear(empty(2048, 2048))(empty(rows, 2048), residual=empty(rows, 2048))
         Linear(empty(12288, 2048), norm_eps=1e-6, gated=True)(empty(rows, 2048))
     rotary = Rotary(16, 8, empty(64, dtype=torch.float32), empty(24, 128), 1e-6)
     rotary(empty(2, 4096), empty(2, dtype=torch.int64))
     short_attention(rotary, empty(2, 4096), empty(2, 2, 8, 16, 128), 3)
     sample(empty(2, 2048), empty(2, 4, dtype=torch.float32), empty(2, dtype=torch.int64), empty(2048, 1024))
     frames = empty(4, 4, dtype=torch.int32)
-    for rate, inputs, outputs in [(4, 1024, 1536), (2048, 768, 768), (1920, 192, 192), (7680, 96, 96), (1920, 96, 1)]:
+    for rate, inputs, outputs in [(4, 1024, 1536), (160, 768, 768), (1920, 192, 192), (7680, 96, 96), (1920, 96, 1)]:
         conv = Conv(empty(outputs, 7, inputs), empty(outputs, dtype=torch.float32), 1, empty(2, outputs).float())
         causal_conv(conv, empty(4 * rate, inputs), empty(3, 6, inputs), frames)
     remember(empty(8, 1024), empty(3, 6, 1024), frames)

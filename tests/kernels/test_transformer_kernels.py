@@ -8,10 +8,13 @@ from omni_serve.kernels.rotary import Rotary, rotary_kernel, rotary_twin
 from omni_serve.kernels.short_attention import short_attention_kernel, short_attention_twin
 
 
-@pytest.mark.parametrize("rows", [1, 5, 17, 64])
+@pytest.mark.parametrize("rows", [1, 2, 5, 11, 17, 100])
 @pytest.mark.parametrize("use", ["plain", "norm", "gated", "residual", "biased_residual"])
 def test_linear(place, rows, use):
-    inputs, outputs = (1024, 4096 if use == "gated" else 1024) if place.device == "cuda" else (512, 64)
+    shapes = {"plain": (2048, 3072), "norm": (1024, 2048), "gated": (2048, 12288), "residual": (6144, 2048)}
+    inputs, outputs = shapes.get(use, (3072, 1024))
+    if place.device == "cpu":
+        inputs, outputs = 1536, 1152 if rows == 5 else 32
     layer = Linear(
         place.noise(outputs, inputs, scale=inputs**-0.5),
         bias=place.noise(outputs) if "biased" in use else None,

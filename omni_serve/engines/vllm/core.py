@@ -31,7 +31,8 @@ def build_core(stage: VllmStage, network: str) -> EngineCore:
     blocks = -(-(stage.kv_cache_tokens or 0) // BLOCK_SIZE) + 1  # vLLM keeps one block for padding.
     bytes_per_token = network_class.footprint(setting.folder, setting.dtype).per_token
     step_tokens = max(stage.max_step_tokens, setting.max_concurrency)  # vLLM requires this.
-    graphs = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": batch_sizes(step_tokens)}
+    # In this mode vLLM's "prefill" graphs serve every batch.
+    graphs = {"cudagraph_mode": "FULL", "prefill_cudagraph_capture_token_sizes": batch_sizes(step_tokens)}
     with tempfile.TemporaryDirectory() as folder:
         # vLLM sizes its cache from a transformers config, so it gets one for the backbone alone.
         config = msgspec.to_builtins(network_class.shape(setting.folder)) | {

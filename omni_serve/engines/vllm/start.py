@@ -17,6 +17,8 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # Frames have their own sampler.
+    "TRITON_F32_DEFAULT": "ieee",  # Else float32 attention rounds as float16 does.
+    "VLLM_DEEP_GEMM_WARMUP": "skip",
 }
 
 

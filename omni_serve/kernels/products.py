@@ -1,0 +1,117 @@
+"""The three kernels behind `Linear`, for ever more rows. They take the same arguments.
+
+With few rows a product is as slow as reading its weights, so the first two read them while the
+kernel before is still running.
+"""
+
+import triton
+import triton.language as tl
+
+from omni_serve.kernels.support import await_inputs, let_next_start
+
+
+@triton.jit
+def _load_residual(y_ptr, y_stride, row, rows, ADD: tl.constexpr, COLUMNS: tl.constexpr):
+    residual = 0.0
+    if ADD:
+        column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        residual = tl.load(y_ptr + row * y_stride + column, row < rows)
+    return residual
+
+
+@triton.jit
+def _finish(y, residual, bias_ptr, y_ptr, y_stride, row, rows, GATED: tl.constexpr):
+    """Bias, gate and residual for `y`, [rows, columns], which is then stored."""
+    columns: tl.constexpr = y.shape[1]
+    column = tl.program_id(0) * columns + tl.arange(0, columns)[None, :]
+    if bias_ptr is not None:
+        y += tl.load(bias_ptr + column).to(tl.float32)
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, (y.shape[0], columns // 2, 2)))
+        y = gate * tl.sigmoid(gate) * up
+        column = tl.program_id(0) * (columns // 2) + tl.arange(0, columns // 2)[None, :]
+    tl.store(y_ptr + row * y_stride + column, y + residual, row < rows)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def row_by_row(
+    x_ptr, weight_ptr, bias_ptr, y_ptr, rows, INPUTS: tl.constexpr, x_stride, y_stride, eps,
+    GATED: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Plain multiply-adds, on weights held in registers."""
+    let_next_start(OVERLAP)
+    depth = tl.arange(0, DEPTH)[None, :]
+    weight_ptr += (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]) * INPUTS + depth
+    weights = ()
+    for part in tl.static_range(INPUTS // DEPTH):
+        weights += (tl.load(weight_ptr + part * DEPTH, eviction_policy="evict_first"),)
+    await_inputs(OVERLAP)
+    for index in tl.static_range(ROWS):
+        row = tl.full((1, 1), index, tl.int32)
+        residual = _load_residual(y_ptr, y_stride, row, rows, ADD, COLUMNS)
+        terms, squares = tl.zeros((COLUMNS, DEPTH), tl.float32), tl.zeros((1, DEPTH), tl.float32)
+        for part in tl.static_range(INPUTS // DEPTH):
+            x = tl.load(x_ptr + index * x_stride + part * DEPTH + depth).to(tl.float32)
+            terms += weights[part].to(tl.float32) * x
+            squares += x * x
+        y = tl.sum(terms, 1)[None, :]
+        if eps is not None:
+            y *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+        _finish(y, residual, bias_ptr, y_ptr, y_stride, row, rows, GATED)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def resident(
+    x_ptr, weight_ptr, bias_ptr, y_ptr, rows, INPUTS: tl.constexpr, x_stride, y_stride, eps,
+    GATED: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Tensor cores, with a quarter of the inputs for each warp, because a warp's products run one after another."""
+    depth = tl.arange(0, 4)[:, None, None] * (DEPTH // 4) + tl.arange(0, DEPTH // 4)[None, None, :]
+    weight_ptr += (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :, None]) * INPUTS + depth
+    weights = ()
+    for part in tl.static_range(INPUTS // DEPTH):
+        weights += (tl.load(weight_ptr + part * DEPTH, eviction_policy="evict_first"),)
+    await_inputs(OVERLAP)
+    row = tl.arange(0, ROWS)[:, None]
+    residual = _load_residual(y_ptr, y_stride, row, rows, ADD, COLUMNS)
+    x = ()
+    for part in tl.static_range(INPUTS // DEPTH):
+        x += (tl.load(x_ptr + row[None] * x_stride + part * DEPTH + depth, row[None] < rows, 0.0),)
+    transposed: tl.constexpr = COLUMNS >= 16  # The instruction makes 16 by 8.
+    quarters = tl.zeros((4, COLUMNS, ROWS), tl.float32) if transposed else tl.zeros((4, ROWS, COLUMNS), tl.float32)
+    squares = tl.zeros((4, ROWS), tl.float32)
+    for part in tl.static_range(INPUTS // DEPTH):
+        if transposed:
+            quarters = tl.dot(weights[part], tl.trans(x[part], 0, 2, 1), quarters)
+        else:
+            quarters = tl.dot(x[part], tl.trans(weights[part], 0, 2, 1), quarters)
+        squares += tl.sum(x[part].to(tl.float32) * x[part].to(tl.float32), 2)
+    y = tl.trans(tl.sum(quarters, 0)) if transposed else tl.sum(quarters, 0)
+    if eps is not None:
+        y *= tl.rsqrt(tl.sum(squares, 0) / INPUTS + eps)[:, None]
+    _finish(y, residual, bias_ptr, y_ptr, y_stride, row, rows, GATED)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def pipelined(
+    x_ptr, weight_ptr, bias_ptr, y_ptr, rows, inputs, x_stride, y_stride, eps,
+    GATED: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """An ordinary tiled product. The norm's sums of squares come from the tensor cores too."""
+    await_inputs(OVERLAP)
+    row, depth = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)
+    weight_ptr += (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]) * inputs + depth[:, None]
+    residual = _load_residual(y_ptr, y_stride, row, rows, ADD, COLUMNS)
+    y, gram = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, ROWS), tl.float32)
+    for start in range(0, inputs, DEPTH):
+        x = tl.load(x_ptr + row * x_stride + start + depth[None, :], row < rows, 0.0)
+        y = tl.dot(x, tl.load(weight_ptr + start), y)
+        if eps is not None:
+            gram = tl.dot(x, tl.trans(x), gram)
+    if eps is not None:
+        diagonal = tl.arange(0, ROWS)[:, None] == tl.arange(0, ROWS)[None, :]
+        y *= tl.rsqrt(tl.sum(tl.where(diagonal, gram, 0.0), 1) / inputs + eps)[:, None]
+    _finish(y, residual, bias_ptr, y_ptr, y_stride, row, rows, GATED)
