@@ -64,7 +64,7 @@ def remember_kernel(x: torch.Tensor, ring: torch.Tensor, frames: torch.Tensor) -
 
 @triton.jit
 def locate(frames_ptr, row, rate, length):
-    """For rows of a batch: slot, place in the stream, rows of the chunk before it, and the chunk's place in the ring."""
+    """For rows of a batch: slot, place in the stream, rows of the chunk before it, and its chunk's ring place."""
     entry = frames_ptr + row // rate * 4
     position, before = tl.load(entry + 1) * rate + row % rate, tl.load(entry + 2) * rate + row % rate
     return tl.load(entry).to(tl.int64), position, before, (position - before) % length

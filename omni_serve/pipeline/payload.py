@@ -77,7 +77,7 @@ def decode_tensor(code: int, data: memoryview) -> Any:
     return torch.frombuffer(buffer, dtype=getattr(torch, dtype)).reshape(shape)
 
 
-def _is_tensor(value: object) -> bool:
+def _is_tensor(value: Any) -> bool:
     if type(value) is np.ndarray:
         return value.dtype.kind in "biufc"
     torch = sys.modules.get("torch")

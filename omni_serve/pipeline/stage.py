@@ -23,7 +23,8 @@ class Setting:
 
     @classmethod
     def of(cls, stage: Stage) -> "Setting":
-        assert stage.model and stage.device and stage.dtype and stage.max_concurrency, "not yet budgeted"
+        if not (stage.model and stage.device and stage.dtype and stage.max_concurrency):
+            raise ValueError(f"the stage {stage.name} has not been budgeted")
         device = stage.device.partition(":")[0]
         return cls(Path(stage.model), device, stage.dtype, stage.max_concurrency, stage.max_batch)
 

@@ -1,6 +1,6 @@
 """Compiles every kernel for a GPU that is not here, and prints their names.
 
-    python -m tests.kernels.compile_offline 89
+python -m tests.kernels.compile_offline 89
 """
 
 import sys

@@ -107,7 +107,9 @@ def write_expected():
                     wave = tts.model.speech_tokenizer.model.decoder(codes.T[None])[0, 0, ::LONG_STRIDE].numpy()
                 arrays[f"{case.name}.codes"] = codes.numpy().astype(np.int16)
                 arrays[f"{case.name}.wave"] = (wave * 32767).round().astype(np.int16)
-                print(f"{case.name}: {len(codes)} frames, {len(codes[:, 0].unique())} first codes, RMS {wave.std():.2f}")
+                print(
+                    f"{case.name}: {len(codes)} frames, {len(codes[:, 0].unique())} first codes, RMS {wave.std():.2f}"
+                )
     np.savez_compressed(EXPECTED / "speech.npz", **arrays)
 
 

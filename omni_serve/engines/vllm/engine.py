@@ -133,7 +133,7 @@ class VllmEngine:
     def _collect(self, step: _Step) -> None:
         self._scheduler.update_from_output(step.schedule, step.output.result())
         codes, now, frames = step.drawn.codes.result(), time.monotonic(), 0
-        ended, broken = (codes[:, 0] == self._network.end_code).tolist(), (codes < 0).any(1).tolist()
+        ended, broken = (codes[:, 0] == self._network.end_code).tolist(), (codes.min(1) < 0).tolist()
         for row in np.flatnonzero(step.drawn.has_frame).tolist():
             stream = self._running.get(step.drawn.request_ids[row])
             if stream is None:  # It left while this step was in flight.

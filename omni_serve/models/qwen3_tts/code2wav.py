@@ -95,7 +95,9 @@ class Code2Wav:
             scratch_slot = setting.max_concurrency
             self._state = torch.zeros(scratch_slot + 1, self._decoder.state_size, dtype=file.dtype, device=file.device)
             padding = np.zeros(self._groups, np.int64), frame_table([(scratch_slot, 0, 1)])[0]
-            self._decode = Graphed(self._to_pcm, [torch.from_numpy(row).to(file.device) for row in padding], self.max_batch)
+            self._decode = Graphed(
+                self._to_pcm, [torch.from_numpy(row).to(file.device) for row in padding], self.max_batch
+            )
 
     @staticmethod
     def footprint(folder: Path, dtype: str) -> Footprint:

@@ -37,7 +37,10 @@ class _Layer:
         self._qkv = torch.cat([weights.take(f"self_attn.{n}_proj.weight", heads[n] * dim, width) for n in "qkv"])
         self._rotary = Rotary(heads["q"], heads["k"], rotary_frequencies(config, weights.device), None, 0.0)
         self._out = weights.take("self_attn.o_proj.weight", width, heads["q"] * dim)
-        self._up, self._down = weights.take("mlp.fc1.weight", inner, width), weights.take("mlp.fc2.weight", width, inner)
+        self._up, self._down = (
+            weights.take("mlp.fc1.weight", inner, width),
+            weights.take("mlp.fc2.weight", width, inner),
+        )
         self._scales = [weights.take(f"{name}_layer_scale.scale", width) for name in ("self_attn", "mlp")]
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:

@@ -58,7 +58,8 @@ class Reference(ThreadedNetwork[Script]):
         if item.clip is None:
             return Output(item.pack())
         key = item.clip_digest, item.in_context
-        x_vector, codes = self._voices[key] = self._voices.pop(key, None) or self._encode(item.clip, item.in_context)
+        voice = self._voices.pop(key) if key in self._voices else self._encode(item.clip, item.in_context)
+        x_vector, codes = self._voices[key] = voice
         if len(self._voices) > _CACHED_VOICES:
             self._voices.popitem(last=False)
         return Output(replace(item, clip=None, x_vector=x_vector, reference_codes=codes).pack())

@@ -1,7 +1,8 @@
 """At full size, the served bfloat16 path (kernels, CUDA graphs, paged attention) against plain float32 PyTorch.
 
 Rounding flips near-ties and the two would then drift apart, so float32 is fed the served codes and asked
-how far below its own best each one ranks.
+how far below its own best each one ranks. The waveform may be no further from float32 than plain PyTorch in
+bfloat16 is: random weights amplify rounding, and leave even the official decoder only 21 dB above its noise.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from omni_serve.deployment import deploy
+from omni_serve.kernels import support
 from omni_serve.kernels.history import frame_table
 from omni_serve.layers import code_predictor
 from omni_serve.layers.streaming import Packed
@@ -32,17 +34,18 @@ pytestmark = pytest.mark.gpu
 # The logits have a deviation of 3, so a code drawn from a wrong state ranks about 10 below the best.
 WORST_SHORTFALL = 0.5
 LEAST_AGREEMENT = 0.9
-LEAST_SIGNAL_TO_NOISE_DB = 30
 STREAMS = 80  # Enough to pass through every size of tile.
 
 
-class Float32:
+class Plain:
     def __init__(self, folder):
-        setting = Setting(folder, "cuda", "float32", 1, 1)
+        setting, config = Setting(folder, "cuda", "float32", 1, 1), CodecConfig.read(folder).decoder_config
         self.adapter, self.talker = deploy(str(folder), None, []).adapter, Talker(setting)
         self.reference = Reference(setting) if "Base" in folder.name else None
-        weights = files.codec_weights(folder, "cuda", "float32") / "decoder"
-        self.decoder = CodecDecoder(weights, CodecConfig.read(folder).decoder_config)
+        self.decoders = {
+            dtype: CodecDecoder(files.codec_weights(folder, "cuda", dtype) / "decoder", config)
+            for dtype in ("float32", "bfloat16")
+        }
 
     def shortfalls(self, body, codes, monkeypatch):
         payload, talker = self.adapter.prepare(SpeechRequest(**body)), self.talker
@@ -67,14 +70,20 @@ class Float32:
         talker.sample(hidden, torch.arange(len(codes)).cuda(), torch.ones(()).cuda(), torch.zeros(1, 16))
         return torch.stack(shortfalls).flatten()
 
-    def wave(self, codes):
-        frames, state = frame_table([(0, 0, len(codes))]), torch.zeros(2, self.decoder.state_size).cuda()
-        wave = self.decoder(torch.from_numpy(codes).cuda(), Packed(torch.from_numpy(frames).cuda(), state))
-        return wave.clamp(-1, 1).flatten().cpu().numpy()
+    def wave(self, codes, dtype):
+        frames, decoder = torch.from_numpy(frame_table([(0, 0, len(codes))])).cuda(), self.decoders[dtype]
+        state = torch.zeros(2, decoder.state_size, dtype=getattr(torch, dtype), device="cuda")
+        return decoder(torch.from_numpy(codes).cuda(), Packed(frames, state)).clamp(-1, 1).flatten().cpu().numpy()
+
+
+def signal_to_noise(wave, exact):
+    exact = exact[-len(wave) :]
+    return 10 * np.log10(np.mean(exact**2) / np.mean((wave - exact) ** 2))
 
 
 @pytest.mark.parametrize("name", ["1.7B-CustomVoice", "0.6B-Base"])
 def test_the_bfloat16_graph_path_follows_float32(name, reference_data, tmp_path, monkeypatch):
+    monkeypatch.setattr(support, "capability", lambda device: (0, 0))  # In this process, only the twins run.
     folder, clones = write_full_size(tmp_path / name, reference_data, name, "cuda"), "Base" in name
     common = {"extra_params": {"temperature": 0, "repetition_penalty": 1, "raw": True}}
     common |= {"ref_audio": Clip(3.1).data_url(), "ref_text": TEXT} if clones else {}
@@ -84,7 +93,7 @@ def test_the_bfloat16_graph_path_follows_float32(name, reference_data, tmp_path,
     ]
     shipped = "qwen3-tts-base" if clones else "qwen3-tts"
     with Server.tapped(tmp_path, folder, shipped, f"talker.max_concurrency={STREAMS}") as server:
-        exact = Float32(folder)
+        plain = Plain(folder)
         server.wait_until_ready().drain_tap()
         with ThreadPoolExecutor(STREAMS) as pool:
             waves = list(pool.map(server.speak, bodies))
@@ -93,11 +102,12 @@ def test_the_bfloat16_graph_path_follows_float32(name, reference_data, tmp_path,
 
     shortfalls, ratios = [], []
     for body, wave, codes in list(zip(bodies, waves, sorted(streams, key=len), strict=True))[::3]:
-        shortfalls.append(exact.shortfalls(body, codes[-body["max_new_tokens"] :], monkeypatch))
-        expected = exact.wave(codes)[-1920 * body["max_new_tokens"] :]
-        ratios.append(10 * np.log10(np.mean(expected**2) / np.mean((wave / 32767 - expected) ** 2)))
+        assert len(wave) == 1920 * body["max_new_tokens"]
+        shortfalls.append(plain.shortfalls(body, codes[-body["max_new_tokens"] :], monkeypatch))
+        exact, rounded = plain.wave(codes, "float32"), plain.wave(codes, "bfloat16")[-len(wave) :]
+        ratios.append((signal_to_noise(wave / 32767, exact), signal_to_noise(rounded, exact)))
     worst, agreement = torch.cat(shortfalls).max().item(), (torch.cat(shortfalls) == 0).float().mean().item()
-    print(f"{name}: worst shortfall {worst:.3f}, agreement {agreement:.3f}, least signal to noise {min(ratios):.1f} dB")
+    print(f"{name}: worst shortfall {worst:.3f}, agreement {agreement:.3f}, dB ours and plain {np.min(ratios, 0)}")
     assert worst < WORST_SHORTFALL
     assert agreement > LEAST_AGREEMENT
-    assert min(ratios) > LEAST_SIGNAL_TO_NOISE_DB
+    assert all(ours >= theirs for ours, theirs in ratios), ratios
