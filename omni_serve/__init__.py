@@ -1,1 +1,21 @@
 """A speech and omni-modal inference server with an OpenAI-compatible API."""
+
+from typing import TYPE_CHECKING, Any
+
+from omni_serve.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError
+
+if TYPE_CHECKING:
+    from omni_serve.local import Model, Report, Speech, load
+
+__all__ = [
+    "GenerationError", "InvalidRequestError", "Model", "Report", "Speech", "StartupError", "UnavailableError", "load",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, because workers and vLLM's plugin search import this package too."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from omni_serve import local
+
+    return getattr(local, name)

@@ -1,3 +1,4 @@
 from omni_serve.cli.main import main
 
-main()
+if __name__ == "__main__":
+    main()

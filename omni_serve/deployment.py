@@ -13,7 +13,7 @@ from omni_serve.errors import StartupError
 from omni_serve.models.registry import Registry
 from omni_serve.pipeline.config import PipelineConfig, load_config, shipped_configs
 from omni_serve.pipeline.placement import gpu_count, place
-from omni_serve.speech import Adapter
+from omni_serve.speech.adapter import SpeechAdapter
 
 log = logging.getLogger(__name__)
 
@@ -23,17 +23,19 @@ class Deployment:
     name: str
     config: PipelineConfig
     networks: dict[str, str]  # stage name to "module:Class"
-    adapter: Adapter
+    adapter: SpeechAdapter
 
 
-def deploy(model: str | None, stage_config: Path | None, overrides: Sequence[str]) -> Deployment:
+def deploy(
+    model: str | None, stage_config: Path | None, overrides: Sequence[str], memory_share: float | None = None
+) -> Deployment:
     registry, shipped = Registry(), shipped_configs()
     if model is None and stage_config is None:
         model = _default_model()
     if model in shipped and stage_config is None:
         stage_config, model = shipped[model], None
     config = load_config(stage_config or registry.stage_config_for(Source(str(model))), overrides)
-    config = place(config, gpu_count())
+    config = place(replace(config, memory_share=memory_share or config.memory_share), gpu_count())
     name = model or config.model
     if name is None:
         raise StartupError(f"The stage config {stage_config} names no model. Give one on the command line.")

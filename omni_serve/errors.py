@@ -2,7 +2,7 @@
 
 
 class StartupError(Exception):
-    """The server cannot start. The message tells the operator why and what to do."""
+    """The server or a command cannot start. The message tells the operator why and what to do."""
 
 
 class InvalidRequestError(Exception):
@@ -21,3 +21,7 @@ class GenerationError(Exception):
 
 class UnavailableError(Exception):
     """The pipeline is not running."""
+
+
+class OverloadedError(UnavailableError):
+    """The queue is full."""

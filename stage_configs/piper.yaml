@@ -8,4 +8,4 @@ stages:
     network: piper.synthesizer
     input: request
     device: cpu
-    max_concurrency: 256
+    max_concurrency: 64

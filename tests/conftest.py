@@ -1,10 +1,12 @@
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from omni_serve.pipeline.placement import gpu_count
+from tests.support.server import Server
 
 if not gpu_count():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
@@ -37,7 +39,47 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def default_server(tmp_path_factory):
     """Bare `omni-serve` on a machine without a GPU."""
-    from tests.support.server import Server
-
     with Server(tmp_path_factory.mktemp("default"), environment={"CUDA_VISIBLE_DEVICES": ""}) as server:
         yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
+def puppet_server(tmp_path_factory):
+    with Server.puppet(tmp_path_factory.mktemp("puppet")) as server:
+        yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
+def listener():
+    from omni_serve.measure.intelligibility import Listener
+
+    return Listener("openai/whisper-base")
+
+
+# The cache holds one long request or a few short ones, and prompts take several steps.
+LIMITS = ("talker.max_context=384", "talker.kv_cache_tokens=384", "talker.max_step_tokens=32")
+COMMON = (*LIMITS, "talker.max_concurrency=16", "talker.dtype=float32", "code2wav.dtype=float32")
+SERVERS = {
+    "custom_voice": ("custom_voice", "qwen3-tts"),
+    "voice_design": ("voice_design", "qwen3-tts", "talker.max_batch=3", "talker.prefix_caching=false"),
+    "base": ("base", "qwen3-tts-base"),
+    "base_apart": ("base", "qwen3-tts-base", "reference.process=front", "code2wav.process=back"),
+}
+
+
+@pytest.fixture(scope="session")
+def servers(tiny, tmp_path_factory):
+    """Starts each server when it is first asked for, and returns it idle."""
+    started = {}
+
+    def get(name):
+        if name not in started:
+            task, shipped, *settings = SERVERS[name]
+            server = Server.tapped(tmp_path_factory.mktemp(name), tiny[task], shipped, *COMMON, *settings)
+            started[name] = stack.enter_context(server)
+        started[name].wait_until_ready().wait_until_idle()
+        started[name].drain_tap()
+        return started[name]
+
+    with ExitStack() as stack:
+        yield get

@@ -1,51 +1,44 @@
-"""The FastAPI application, with the routes that describe the server."""
+"""The FastAPI application."""
 
-from typing import Any
+from pathlib import Path
 
-from fastapi import FastAPI, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from fastapi import FastAPI
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import FileResponse
+from starlette.staticfiles import StaticFiles
 
-from omni_serve.api.errors import handle_error
-from omni_serve.api.metrics import Metrics
-from omni_serve.api.service import OPENAI_MODELS, Service
+from omni_serve.api.access import AccessControl
+from omni_serve.api.batch import batch_routes
+from omni_serve.api.errors import EXPECTED, handle_error
+from omni_serve.api.live import live_routes
+from omni_serve.api.models import model_routes
+from omni_serve.api.operations import operation_routes
+from omni_serve.api.options import HttpOptions
 from omni_serve.api.speech import speech_routes
-from omni_serve.errors import InvalidRequestError, UnavailableError
+from omni_serve.api.voices import voice_routes
+from omni_serve.service.service import Service
+
+_PLAYGROUND = Path(__file__).parent / "playground"
+_PAGE_POLICY = "default-src 'self'; media-src 'self' blob:; img-src 'self' data:; frame-ancestors 'none'"
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, options: HttpOptions) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts; /openapi.json stays.
     app = FastAPI(title="omni-serve", docs_url=None, redoc_url=None)
-    metrics = Metrics(service.pipeline.stats)
-    app.include_router(speech_routes(service, metrics))
-    for kind in (InvalidRequestError, UnavailableError, HTTPException, Exception):
+    for routes in (speech_routes, batch_routes, live_routes, voice_routes):
+        app.include_router(routes(service, options))
+    app.include_router(model_routes(service))
+    app.include_router(operation_routes(service))
+
+    @app.get("/", include_in_schema=False)
+    async def playground() -> FileResponse:
+        return FileResponse(_PLAYGROUND / "index.html", headers={"content-security-policy": _PAGE_POLICY})
+
+    app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
+    for kind in (*EXPECTED, HTTPException, Exception):
         app.add_exception_handler(kind, handle_error)
-
-    def describe(name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": service.created, "owned_by": "omni-serve"}
-
-    @app.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [describe(name) for name in dict.fromkeys([service.name, *OPENAI_MODELS])]}
-
-    @app.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> dict[str, Any]:
-        service.check_model(name)
-        return describe(name)
-
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        if service.pipeline.failure:
-            raise UnavailableError(service.pipeline.failure)
-        return {"status": "ok"}
-
-    @app.get("/ready")
-    async def ready() -> dict[str, str]:
-        service.check_ready()
-        return {"status": "ready"}
-
-    @app.get("/metrics", response_class=Response)
-    async def scrape() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
+    app.add_middleware(AccessControl, options=options)
+    if options.allowed_origins:
+        app.add_middleware(CORSMiddleware, options.allowed_origins, ["*"], ["*"], expose_headers=["*"])
     return app

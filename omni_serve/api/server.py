@@ -1,33 +1,35 @@
-"""Runs the HTTP server and the pipeline together, and stops them together."""
+"""Runs the HTTP server and the service together, and stops them together."""
 
 import asyncio
 import gc
+import importlib
 import logging
 import resource
 import signal
 import socket
+import ssl
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 
 from omni_serve.api.app import create_app
-from omni_serve.api.service import Service
-from omni_serve.errors import StartupError, UnavailableError
+from omni_serve.api.connections import limited_protocol
+from omni_serve.api.options import MOST_BODY_BYTES, HttpOptions
+from omni_serve.errors import StartupError
+from omni_serve.service.service import Service
 
 log = logging.getLogger(__name__)
 
-_DRAIN_SECONDS = 30
 _KEEP_ALIVE_SECONDS = 130  # Longer than clients keep a connection, so that they close it first.
+_SEND_BUFFER_BYTES = 2**17  # Else the kernel takes minutes of audio for a caller who has stopped reading.
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn would raise the signal again once it has drained, before the workers are stopped."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self.handle_exit, number, None)
+        """Signals are ours: uvicorn would close WebSockets at once, and leave before the workers have."""
         yield
 
 
@@ -35,48 +37,79 @@ def listen(host: str, port: int) -> socket.socket:
     """Claim the port before anything slow happens."""
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        return socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise StartupError(f"Cannot listen on {host}:{port}: {error.strerror}. Try another --host or --port.") from None
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+    return listener
 
 
-async def serve(service: Service, listener: socket.socket) -> None:
-    """Probes are answered while the model loads. Returns after a signal, and raises if a worker is lost."""
-    _allow_many_connections()
-    config = uvicorn.Config(
-        create_app(service),
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
-    )
-    server = _Server(config)
-    http, model = asyncio.create_task(server.serve([listener])), asyncio.create_task(_run_model(service, listener))
+async def serve(service: Service, listener: socket.socket, options: HttpOptions) -> None:
+    """Probes are answered while the model loads. Returns after a signal, and raises if a worker stays lost."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     try:
-        await asyncio.wait([http, model], return_when=asyncio.FIRST_COMPLETED)
-        server.should_exit = True
-        await http
-        if not model.cancel():
+        server = _Server(_configure(service, options))
+        http, stopping = asyncio.create_task(server.serve([listener])), asyncio.create_task(signals.get())
+        model = asyncio.create_task(_run_model(service, listener, "https" if options.certificate else "http"))
+        await asyncio.wait([http, model, stopping], return_when=asyncio.FIRST_COMPLETED)
+        failed = not model.cancel()
+        if stopping.done():
+            log.info("Stopping: running requests get %g s to finish. Signal again to stop now.", options.drain_seconds)
+        draining = asyncio.create_task(_drain(service, server, http))
+        impatient = asyncio.create_task(signals.get())
+        await asyncio.wait([draining, impatient], timeout=options.drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+        service.admission.abort()
+        server.should_exit = server.force_exit = True
+        await asyncio.wait([draining], timeout=1)
+        if failed:
             model.result()
     finally:
         await service.pipeline.stop()
 
 
-async def _run_model(service: Service, listener: socket.socket) -> None:
+def _configure(service: Service, options: HttpOptions) -> uvicorn.Config:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = max(10_240, 2 * options.max_connections) if hard == resource.RLIM_INFINITY else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    config = uvicorn.Config(
+        create_app(service, options),
+        http=limited_protocol(options),
+        ws="websockets-sansio",
+        ws_max_size=MOST_BODY_BYTES,
+        ws_per_message_deflate=False,  # It would compress audio on the event loop.
+        ws_ping_timeout=None,  # A pong waits behind the audio that a listener has yet to play.
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        ssl_certfile=options.certificate,
+        ssl_keyfile=options.private_key,
+    )
+    try:
+        config.load()
+    except (ssl.SSLError, OSError) as error:
+        raise StartupError(f"Cannot use the TLS certificate and key: {error}") from None
+    return config
+
+
+async def _run_model(service: Service, listener: socket.socket, scheme: str) -> None:
     began, (host, port, *_) = time.monotonic(), listener.getsockname()
     log.info("Loading %s.", service.name)
+    with suppress(ImportError):  # Now, rather than during the first MP3. PCM and WAV work without it.
+        await asyncio.to_thread(importlib.import_module, "omni_serve.audio.codecs")
     await service.start()
     gc.collect()
     gc.freeze()
     log.info("The stage config, resolved:\n%s", service.pipeline.config.to_yaml().rstrip())
-    log.info("Ready after %.0f s at http://%s:%d", time.monotonic() - began, f"[{host}]" if ":" in host else host, port)
-    await service.pipeline.failed.wait()
-    raise UnavailableError(service.pipeline.failure)
+    address = f"[{host}]" if ":" in host else host
+    log.info("Ready after %.0f s at %s://%s:%d", time.monotonic() - began, scheme, address, port)
+    await service.pipeline.supervise()
 
 
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 10_240 if hard == resource.RLIM_INFINITY else hard
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+async def _drain(service: Service, server: uvicorn.Server, http: asyncio.Task[None]) -> None:
+    await service.admission.drain()
+    await service.ledger.all_delivered()
+    server.should_exit = True
+    await http

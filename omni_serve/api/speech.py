@@ -1,54 +1,97 @@
-"""POST /v1/audio/speech."""
+"""POST /v1/audio/speech, and how a reply ended."""
 
-import time
+import asyncio
+from collections.abc import AsyncIterator
+from tempfile import SpooledTemporaryFile
+from typing import Any
 
-from fastapi import APIRouter, Request, Response
-from pydantic import ValidationError
-from starlette.requests import ClientDisconnect
+from fastapi import APIRouter, Response
 
-from omni_serve.api.errors import invalid_body
-from omni_serve.api.metrics import Metrics
-from omni_serve.api.reply import AudioReply
-from omni_serve.api.service import Service, new_request_id
-from omni_serve.audio.encoders import ENCODERS
+from omni_serve.api.exchange import EVENT_STREAM, Exchange, Reply
+from omni_serve.api.openapi import body_of
+from omni_serve.api.options import HttpOptions
+from omni_serve.audio.formats import MEDIA_TYPES
+from omni_serve.audio.rendering import Renderer
 from omni_serve.errors import InvalidRequestError
-from omni_serve.pipeline.messages import Open
-from omni_serve.speech import SpeechRequest
+from omni_serve.service.narration import Narration, rendered
+from omni_serve.service.service import Service
+from omni_serve.speech.request import SpeechRequest
+from omni_serve.validation import parse_object, validate
 
-MAX_BODY_BYTES = 32 * 2**20
-_BODY = {"required": True, "content": {"application/json": {"schema": SpeechRequest.model_json_schema()}}}
-_REPLY = {"description": "The audio.", "content": {encoder.media_type: {} for encoder in ENCODERS.values()}}
+_SPOOL_BYTES = 4 * 2**20
+_REPLY = {"description": "The audio.", "content": {kind: {} for kind in (*MEDIA_TYPES.values(), EVENT_STREAM)}}
 
 
-def speech_routes(service: Service, metrics: Metrics) -> APIRouter:
-    router = APIRouter()
+def speech_routes(service: Service, options: HttpOptions) -> APIRouter:
+    router, speaker = APIRouter(), service.speaker
+
+    async def speak(exchange: Exchange) -> None:
+        service.admission.check()
+        request, exchange.body = validate(SpeechRequest, parse_object(exchange.body)), b""
+        service.check_model(request.model)
+        accepts_events = EVENT_STREAM in exchange.headers.get("accept", "") and speaker.streams(request)
+        as_events = request.stream_format == "sse" or (request.stream_format is None and accepts_events)
+        renderer, narration = speaker.renderer(request), await speaker.narrate(exchange.job, request)
+        exchange.reply_headers["x-sample-rate"] = str(renderer.format.rate)
+        if exchange.job.seed is not None:
+            exchange.reply_headers["x-seed"] = str(exchange.job.seed)
+        deliver = _as_events if as_events else _as_bytes if speaker.streams(request) else _as_file
+        async with narration.run(service.admission.place()) as events:
+            await deliver(exchange, narration, renderer, rendered(events, renderer))
 
     @router.post(
-        "/v1/audio/speech", response_class=Response, responses={200: _REPLY}, openapi_extra={"requestBody": _BODY}
+        "/v1/audio/speech", response_class=Response, responses={200: _REPLY}, openapi_extra=body_of(SpeechRequest)
     )
-    async def create_speech(http: Request) -> Response:
-        arrived_at = time.monotonic()
-        try:
-            request = await _read(http)
-            payload = await service.prepare(request)
-        except InvalidRequestError:
-            metrics.requests.labels("rejected").inc()
-            raise
-        encoder = ENCODERS[request.response_format](service.adapter.sample_rate)
-        return AudioReply(service, metrics, Open(new_request_id(), arrived_at, request.stream), payload, encoder)
+    async def create_speech() -> Response:
+        return Reply(service, options, "speech", speak)
+
+    @router.get("/v1/audio/speech/{request_id}")
+    async def describe_speech(request_id: str) -> dict[str, Any]:
+        """The progress or the outcome of a recent request, by its X-Request-Id."""
+        if job := service.ledger.find(request_id):
+            return job.describe()
+        raise InvalidRequestError("request_id", "No recent request has that id.", "not_found", 404)
 
     return router
 
 
-async def _read(http: Request) -> SpeechRequest:
-    body = bytearray()
-    try:
-        async for piece in http.stream():
-            body += piece
-            if len(body) > MAX_BODY_BYTES:
-                raise InvalidRequestError(None, f"The body is over {MAX_BODY_BYTES >> 20} MiB.", "body_too_large", 413)
-        return SpeechRequest.model_validate_json(body)
-    except ClientDisconnect:
-        raise InvalidRequestError(None, "The body ended early.", "invalid_json") from None
-    except ValidationError as error:
-        raise invalid_body(error) from None
+_Pieces = AsyncIterator[tuple[bytes, float]]
+
+
+async def _as_bytes(exchange: Exchange, narration: Narration, renderer: Renderer, pieces: _Pieces) -> None:
+    exchange.reply_headers |= {"content-type": renderer.format.media_type, "x-accel-buffering": "no"}
+    async for data, seconds in pieces:
+        await exchange.write(data, seconds)
+    await exchange.write(b"", last=True)
+
+
+async def _as_events(exchange: Exchange, narration: Narration, renderer: Renderer, pieces: _Pieces) -> None:
+    exchange.error_event, name = "speech.audio.error", renderer.format.name
+    async for data, seconds in pieces:
+        await exchange.event({"type": "speech.audio.delta", "audio": data, "response_format": name}, seconds)
+    await exchange.event({"type": "speech.audio.done", "usage": narration.usage, "truncated": exchange.job.truncated})
+    await exchange.write(b"", last=True)
+
+
+async def _as_file(exchange: Exchange, narration: Narration, renderer: Renderer, pieces: _Pieces) -> None:
+    with SpooledTemporaryFile(_SPOOL_BYTES) as file:  # Hours of audio would not fit in memory.
+        async for data, _ in pieces:
+            if file.tell() + len(data) < _SPOOL_BYTES:
+                file.write(data)
+            else:
+                await asyncio.to_thread(file.write, data)
+        size, usage = file.tell(), narration.usage
+        file.seek(0)
+        file.write(renderer.final_header())
+        file.seek(0)
+        tokens = {key.removesuffix("_tokens"): usage[key] for key in ("input_tokens", "output_tokens", "total_tokens")}
+        tokens |= {"input-text": narration.plan.text_tokens, "input-audio": narration.plan.audio_tokens}
+        exchange.reply_headers |= {
+            "content-type": renderer.format.media_type,
+            "content-length": str(size),
+            "x-audio-truncated": str(exchange.job.truncated).lower(),
+            **{f"{prefix}-{key}-tokens": str(n) for key, n in tokens.items() for prefix in ("x", "x-vllm-omni")},
+        }
+        while data := file.read(_SPOOL_BYTES // 16):
+            await exchange.write(data, renderer.seconds * len(data) / size)
+        await exchange.write(b"", last=True)

@@ -1,7 +1,6 @@
-"""Reference clips: from a data URL to mono samples at the model's rate."""
+"""Recordings that callers send: from a file's bytes to mono samples at the model's rate."""
 
 import base64
-import binascii
 import hashlib
 import io
 import threading
@@ -17,6 +16,7 @@ from omni_serve.audio.wav import wav_header
 
 _CACHED_CLIPS = 32
 _RATES = range(4_000, 384_001)
+_SILENT_BELOW = 0.001  # -60 dB at its peak
 # Playlists and the like make FFmpeg open other files and URLs, so only plain audio containers are read.
 _CONTAINERS = "wav,w64,aiff,caf,mp3,aac,flac,ogg,mov,matroska,amr"
 
@@ -26,22 +26,31 @@ class ClipError(ValueError):
 
 
 @dataclass(frozen=True, slots=True)
+class ClipLimits:
+    sample_rate: int
+    shortest: float
+    longest: float
+
+
+@dataclass(frozen=True, slots=True)
 class Clip:
     samples: NDArray[np.float32]
     digest: bytes
 
 
 class ClipReader:
-    """Remembers recent clips, because a caller sends the same one with every sentence."""
+    """Remembers recent reference clips, because a caller sends the same one with every sentence."""
 
-    def __init__(self, sample_rate: int, shortest: float, longest: float) -> None:
-        self._rate, self._shortest, self._longest = sample_rate, shortest, longest
+    def __init__(self, limits: ClipLimits) -> None:
+        self._limits = limits
         self._recent: OrderedDict[bytes, Clip] = OrderedDict()
         self._lock = threading.Lock()
 
-    def read(self, url: str) -> Clip:
-        digest = hashlib.sha256(url.encode()).digest()
-        clip = self._recent.get(digest) or Clip(self._decode(_unwrap(url)), digest)
+    def read(self, data: bytes) -> Clip:
+        digest = hashlib.sha256(data).digest()
+        clip = self._recent.get(digest) or Clip(decode_clip(data, self._limits), digest)
+        if np.ptp(clip.samples) < 2 * _SILENT_BELOW:
+            raise ClipError("is silent. Check the microphone, and record it again.")
         with self._lock:
             self._recent[digest] = clip
             self._recent.move_to_end(digest)
@@ -49,38 +58,27 @@ class ClipReader:
                 self._recent.popitem(last=False)
         return clip
 
-    def _decode(self, data: bytes) -> NDArray[np.float32]:
-        samples, rate = _read_plain_wav(data) or _read_any(data, self._longest)
-        if rate not in _RATES:
-            raise ClipError(f"has a sample rate of {rate} Hz, which is outside {_RATES[0]} to {_RATES[-1]}.")
-        if len(samples) > self._longest * rate:
-            raise ClipError(f"is longer than {self._longest:g} seconds. Send a shorter part of it.")
-        if len(samples) < self._shortest * rate:
-            raise ClipError(f"lasts {len(samples) / rate:.2f} seconds, and must last at least {self._shortest:g}.")
-        if not np.isfinite(samples).all():
-            raise ClipError("holds samples that are not numbers.")
-        if not samples.any():
-            raise ClipError("is silent.")
-        if rate == self._rate:
-            return samples
-        # The length is rounded up, as librosa does in the official implementation.
-        resampled, length = soxr.resample(samples, rate, self._rate), -(-len(samples) * self._rate // rate)
-        return np.pad(resampled[:length], (0, max(0, length - len(resampled))))
+
+def decode_clip(data: bytes, limits: ClipLimits) -> NDArray[np.float32]:
+    samples, rate = _read_plain_wav(data) or _read_any(data, limits)
+    if rate not in _RATES:
+        raise ClipError(f"has a sample rate of {rate} Hz, which is outside {_RATES[0]} to {_RATES[-1]}.")
+    if len(samples) > limits.longest * rate:
+        raise ClipError(f"is longer than {limits.longest:g} seconds. Send a shorter part of it.")
+    if len(samples) < limits.shortest * rate:
+        raise ClipError(f"lasts {len(samples) / rate:.2f} seconds, and must last at least {limits.shortest:g}.")
+    if not np.abs(samples).max() < 100:
+        raise ClipError("holds samples that are not numbers, or are far outside -1 to 1.")
+    if rate == limits.sample_rate:
+        return samples
+    # The length is rounded up, as librosa does in Qwen3-TTS's official implementation.
+    resampled, length = soxr.resample(samples, rate, limits.sample_rate), -(-len(samples) * limits.sample_rate // rate)
+    return np.pad(resampled[:length], (0, max(0, length - len(resampled))))
 
 
 def tone_data_url(seconds: float, rate: int = 24_000) -> str:
     samples = (8000 * np.sin(np.arange(round(seconds * rate)) * 0.05)).astype("<i2").tobytes()
     return "data:audio/wav;base64," + base64.b64encode(wav_header(rate, len(samples)) + samples).decode()
-
-
-def _unwrap(url: str) -> bytes:
-    header, comma, content = url.partition(",")
-    if not (comma and header.lower().startswith("data:") and header.lower().endswith(";base64")):
-        raise ClipError("must be a data URL, such as data:audio/wav;base64,UklGR... Links and paths are not read.")
-    try:
-        return base64.b64decode("".join(content.split()), validate=True)
-    except (binascii.Error, ValueError):
-        raise ClipError("is not valid base64.") from None
 
 
 def _read_plain_wav(data: bytes) -> tuple[NDArray[np.float32], int] | None:
@@ -96,19 +94,26 @@ def _read_plain_wav(data: bytes) -> tuple[NDArray[np.float32], int] | None:
     return (samples.astype(np.float32) / np.float32(32768)).mean(1), rate
 
 
-def _read_any(data: bytes, longest: float) -> tuple[NDArray[np.float32], int]:
+def _read_any(data: bytes, limits: ClipLimits) -> tuple[NDArray[np.float32], int]:
     import av
 
     pieces, rate, length = [], 0, 0
     try:
-        with av.open(io.BytesIO(data), "r", options={"format_whitelist": _CONTAINERS}) as container:
-            to_float = av.AudioResampler("flt")
+        options = {"format_whitelist": _CONTAINERS}
+        with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as container:
+            to_float = None
             for frame in container.decode(audio=0):
+                if to_float is None:
+                    # A long recording at a high rate would not fit in memory as it is.
+                    rate = min(frame.sample_rate, 48_000 if limits.longest < 120 else limits.sample_rate)
+                    to_float = av.AudioResampler("flt", rate=rate)
                 for converted in to_float.resample(frame):
                     pieces.append(converted.to_ndarray().reshape(converted.samples, -1).mean(1))
-                rate, length = frame.sample_rate, length + frame.samples
-                if length > longest * rate:  # A small file can hold hours.
+                    length += converted.samples
+                if length > limits.longest * rate:  # A small file can hold hours.
                     break
+            for converted in to_float.resample(None) if to_float else []:
+                pieces.append(converted.to_ndarray().reshape(converted.samples, -1).mean(1))
     except (av.FFmpegError, IndexError, ValueError):
         pieces = []
     if not pieces:

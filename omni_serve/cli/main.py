@@ -1,15 +1,18 @@
 """The `omni-serve` command."""
 
-import logging
 import sys
 
 import typer
 
+from omni_serve.cli.bench import bench
+from omni_serve.cli.check import check
+from omni_serve.cli.say import say
 from omni_serve.cli.serve import serve
-from omni_serve.errors import StartupError, UnavailableError
+from omni_serve.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
+for command in (serve, say, bench, check):
+    app.command()(command)
 
 
 @app.callback()
@@ -18,12 +21,10 @@ def _describe() -> None:
 
 
 def main() -> None:
-    logging.basicConfig(format="%(levelname)s %(message)s")
-    logging.getLogger("omni_serve").setLevel(logging.INFO)
     arguments = sys.argv[1:]
     if not arguments or (arguments[0].startswith("-") and arguments[0] != "--help"):
         arguments.insert(0, "serve")
     try:
         app(arguments, prog_name="omni-serve")
-    except (StartupError, UnavailableError) as error:
+    except (StartupError, UnavailableError, InvalidRequestError, GenerationError) as error:
         sys.exit(f"omni-serve: {error}")

@@ -8,5 +8,7 @@ log = logging.getLogger(__name__)
 
 
 def failure(stage: str, request_id: str, error: Exception) -> Failed:
-    log.error("Request %s failed in the stage '%s'", request_id, stage, exc_info=error)
+    log.error(
+        "Request %s failed in the stage '%s'", request_id, stage, exc_info=error, extra={"request_id": request_id}
+    )
     return Failed(request_id, f"The stage '{stage}' failed: {error}")

@@ -26,25 +26,44 @@ class Prompt:
     """[positions, 1 + groups]: the table rows to add up. Row 0 of the table is zero."""
     vectors: dict[int, NDArray[np.float32]]
     """Embeddings to add at some positions."""
-    text_queue: NDArray[np.int64]
-    """The text row to add to each generated frame. The last one repeats."""
 
-    def extended(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
+    def extended(self, text: NDArray[np.int64], frames: NDArray[np.int64]) -> NDArray[np.int64]:
         """`rows`, then the rows that feed back `frames`, which are table rows already."""
-        text = self.text_queue[np.minimum(np.arange(len(frames)), len(self.text_queue) - 1)]
+        text = text[np.minimum(np.arange(len(frames)), len(text) - 1)]
         return np.concatenate([self.rows, np.column_stack([text, frames])])
+
+
+@dataclass(frozen=True, slots=True)
+class Length:
+    """The end code cannot be drawn before `fewest` frames, and the stream is cut at `most`."""
+
+    fewest: int
+    most: int
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """The text row to add to each generated frame. It may come in parts, while frames are being made."""
+
+    rows: NDArray[np.int64]
+    length: Length | None
+    """Comes with the last part, whose last row then repeats."""
 
 
 @dataclass(frozen=True, slots=True)
 class FrameRequest:
     prompt: Prompt
+    text: Text
     max_frames: int
+    """Whatever text follows."""
     seed: int
     sampling: NDArray[np.float32]
     """[groups, 3]: temperature, top-k and top-p."""
     repetition_penalty: float
     opening: Payload | None = None
     """Sent on before the first frame."""
+    echo: bool = False
+    """Whether the API process wants all the codes at the end, as an aside."""
 
 
 class FrameNetwork(Protocol):
@@ -63,12 +82,14 @@ class FrameNetwork(Protocol):
 
     def read(self, payload: Payload) -> FrameRequest: ...
 
+    def read_more(self, payload: Payload) -> Text: ...
+
     def forward(self, x: torch.Tensor, positions: torch.Tensor, attend: Attend) -> torch.Tensor: ...
 
     def sample(
-        self, hidden: torch.Tensor, frame: torch.Tensor, penalties: torch.Tensor, knobs: torch.Tensor
+        self, hidden: torch.Tensor, may_end: torch.Tensor, penalties: torch.Tensor, knobs: torch.Tensor
     ) -> torch.Tensor:
-        """Draw frame number `frame` of each row: [batch, groups] codes, -1 where the logits were not finite.
+        """Draw a frame for each row: [batch, groups] codes, -1 where the logits were not finite.
 
         `penalties` is [batch, first_codes] and `knobs` [batch, groups, KNOBS]. This is captured in a CUDA graph.
         """

@@ -26,14 +26,16 @@ class Device:
     has_bfloat16: bool
 
     @classmethod
-    def probe(cls, name: str) -> "Device":
+    def probe(cls, name: str, share: float) -> "Device":
         if name == "cpu":
-            return cls(name, psutil.virtual_memory().available, has_bfloat16=False)
+            memory = psutil.virtual_memory()
+            return cls(name, min(memory.available, int(share * memory.total)), has_bfloat16=False)
         import torch
 
         if not torch.cuda.is_available():
             raise StartupError(f"PyTorch {torch.__version__} cannot use the GPU. The driver may be too old for it.")
-        return cls(name, torch.cuda.mem_get_info()[0], torch.cuda.is_bf16_supported(including_emulation=False))
+        free, total = torch.cuda.mem_get_info()
+        return cls(name, min(free, int(share * total)), torch.cuda.is_bf16_supported(including_emulation=False))
 
 
 def budget(config: PipelineConfig, device: Device, networks: Mapping[str, str]) -> PipelineConfig:

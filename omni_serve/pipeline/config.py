@@ -8,6 +8,7 @@ import msgspec
 import yaml
 
 from omni_serve.errors import StartupError
+from omni_serve.text.files import read_text
 
 Name = Annotated[str, msgspec.Meta(pattern=r"^[a-z][a-z0-9_]{0,31}$")]
 Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -27,6 +28,11 @@ class _Stage(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     dtype: Literal["bfloat16", "float32"] | None = None
     max_concurrency: Count | None = None
     max_batch: Count = 256
+
+    @property
+    def gpus(self) -> int:
+        """How many it takes, counting from `device`."""
+        return 1
 
 
 class BatchStage(_Stage, frozen=True, kw_only=True, tag="batch"):
@@ -51,6 +57,8 @@ class PipelineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     version: Literal[1]
     adapter: str
     model: str | None = None
+    memory_share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    """Of each device's memory, the most to plan for."""
     stages: Annotated[list[Stage], msgspec.Meta(min_length=1)]
 
     def __post_init__(self) -> None:
@@ -60,10 +68,20 @@ class PipelineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
                 raise ValueError(f"the stage name '{stage.name}' is reserved or used twice")
             if stage.process in _RESERVED:
                 raise ValueError(f"the process name '{stage.process}' is reserved")
-            if stage.input != previous:
-                raise ValueError(f"stages form a chain, so the input of '{stage.name}' must be '{previous}'")
+            if stage.input not in (previous, REQUEST):
+                raise ValueError(f"stages form chains, so the input of '{stage.name}' must be '{previous}'")
             previous = stage.name
             taken.add(stage.name)
+
+    @property
+    def chains(self) -> dict[str, list[Stage]]:
+        """The stages that a request passes through, by the name of the first."""
+        chains: list[list[Stage]] = []
+        for stage in self.stages:
+            if stage.input == REQUEST:
+                chains.append([])
+            chains[-1].append(stage)
+        return {chain[0].name: chain for chain in chains}
 
     def with_stages(self, stages: list[Stage]) -> "PipelineConfig":
         return msgspec.structs.replace(self, stages=stages)
@@ -80,9 +98,7 @@ def shipped_configs() -> dict[str, Path]:
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> PipelineConfig:
     try:
-        config = msgspec.convert(yaml.load(path.read_bytes(), _UniqueKeyLoader), PipelineConfig)
-    except OSError as error:
-        raise StartupError(f"Cannot read the stage config {path}: {error.strerror}.") from None
+        config = msgspec.convert(yaml.load(read_text(path), _UniqueKeyLoader), PipelineConfig)
     except (yaml.YAMLError, msgspec.ValidationError) as error:
         raise StartupError(f"The stage config {path} is not valid: {error}") from None
     return _override(config, overrides)
@@ -96,11 +112,16 @@ def _override(config: PipelineConfig, overrides: Sequence[str]) -> PipelineConfi
         name, dot, key = target.partition(".")
         if not (equals and dot):
             raise StartupError(f"--set {override}: expected STAGE.KEY=VALUE.")
-        if name not in stages:
+        name, key = name.lower(), key.lower().replace("-", "_")
+        if name not in (*stages, "*"):
             raise StartupError(f"--set {override}: no such stage. The stages are {', '.join(stages)}.")
-        if key not in stages[name]:
-            raise StartupError(f"--set {override}: no such key. The keys are {', '.join(stages[name])}.")
-        stages[name][key] = value
+        named = list(stages.values()) if name == "*" else [stages[name]]
+        keys = dict.fromkeys(known for stage in named for known in stage)
+        if key not in keys:
+            raise StartupError(f"--set {override}: no such key. The keys are {', '.join(keys)}.")
+        for stage in named:
+            if key in stage:
+                stage[key] = value
     try:
         # All at once, because keys constrain each other. Lax, so that "16" is a number where one is due.
         return msgspec.convert(document, PipelineConfig, strict=False)

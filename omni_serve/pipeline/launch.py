@@ -11,3 +11,4 @@ class Launch(msgspec.Struct, frozen=True):
     config: PipelineConfig
     networks: dict[str, str]  # stage name to "module:Class"
     budgeted: bool  # whether an earlier worker has budgeted this device
+    json_logs: bool

@@ -1,7 +1,7 @@
 """The messages between the API process and the workers.
 
-`Open`, `Chunk` and `Cancel` travel down the chain of stages in order, so a cancellation can never
-overtake a chunk and leave state behind.
+A request's messages travel down its chain of stages in order, so a cancellation can never overtake a
+chunk and leave state behind, and an aside always reaches the API process before the end does.
 """
 
 import msgspec
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omni_serve.pipeline.config import PipelineConfig
+from omni_serve.pipeline.pacing import Playback
 from omni_serve.pipeline.payload import Fields, Payload
 
 API = "api"
@@ -18,7 +19,15 @@ API = "api"
 class Audio(Fields, frozen=True):
     """What the last stage of a speech pipeline emits, at the adapter's sample rate."""
 
-    samples: NDArray[np.int16]
+    samples: NDArray[np.int16]  # [samples], or [samples, 2] in stereo
+
+
+class Progress(Fields, frozen=True):
+    """An aside from a stage that works long before anything can be heard."""
+
+    activity: str
+    done: int
+    total: int
 
 
 class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -27,8 +36,14 @@ class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
 
 class Open(_Message, frozen=True):
     request_id: str
-    arrived_at: float  # time.monotonic(), which all processes of a host share
-    live: bool  # whether someone listens while it is made
+    playback: Playback  # in time.monotonic(), which all processes of a host share
+
+
+class Skipped(_Message, frozen=True):
+    """This much of the audio sent so far will not be played, so the listener runs out sooner."""
+
+    request_id: str
+    seconds: float
 
 
 class End(msgspec.Struct, frozen=True, array_like=True):
@@ -43,6 +58,13 @@ class Chunk(_Message, frozen=True):
     request_id: str
     payload: Payload | None
     end: End | None = None
+
+
+class Aside(_Message, frozen=True):
+    """From any stage to the API process. Later stages pass it on unread."""
+
+    request_id: str
+    payload: Payload
 
 
 class Cancel(_Message, frozen=True):
@@ -86,4 +108,4 @@ class LoadFailed(_Message, frozen=True):
     reason: str
 
 
-Message = Open | Chunk | Cancel | Failed | Report | Loaded | LoadFailed
+Message = Open | Skipped | Chunk | Aside | Cancel | Failed | Report | Loaded | LoadFailed

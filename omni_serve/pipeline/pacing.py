@@ -30,19 +30,34 @@ class Playback:
     live: bool = True
     """False for background work, which nobody hears until it is whole."""
     runs_out_at: float | None = None
-    """When the audio sent so far will have been played."""
+    """When the audio sent so far will have been played. Set from the start for a later part of a long text."""
+    speed: float = 1.0
+    """Seconds of the model's audio that the listener uses up each second."""
+    first_chunk: float = FIRST_CHUNK
 
-    def deadline(self, now: float) -> float:
-        """When the listener would notice silence. Background work draws nearer as it waits."""
+    @property
+    def demand(self) -> float:
+        return self.speed if self.live else 0.0
+
+    def deadline(self, now: float, lead: float = 0.0) -> float:
+        """When the listener would notice silence. Background work draws nearer as it waits.
+
+        However long a newcomer has waited, it goes only before listeners with more than `lead` in hand.
+        """
         if not self.live:
-            return now + BACKGROUND_FLOOR + BACKGROUND_PATIENCE / (1 + now - self.waiting_since)
+            return now + lead + BACKGROUND_FLOOR + BACKGROUND_PATIENCE / (1 + now - self.waiting_since)
         if self.runs_out_at is None:
-            return self.waiting_since + FIRST_SOUND_TARGET
+            return now + lead + FIRST_SOUND_TARGET / (1 + now - self.waiting_since)
         return self.runs_out_at - SAFETY_MARGIN
 
     def after_sending(self, seconds: float, now: float) -> "Playback":
         starts_at = now if self.runs_out_at is None else max(now, self.runs_out_at)
-        return Playback(now, self.live, starts_at + seconds)
+        return Playback(now, self.live, starts_at + seconds / self.speed, self.speed)
+
+    def after_skipping(self, seconds: float) -> "Playback":
+        if self.runs_out_at is None:
+            return self
+        return Playback(self.waiting_since, self.live, self.runs_out_at - seconds / self.speed, self.speed)
 
     def wants_chunk(self, seconds_held: float, now: float) -> bool:
         """Whether to send what is held. Chunks grow with the buffer, because large ones are cheaper."""
@@ -50,7 +65,9 @@ class Playback:
             return True
         if not self.live:
             return False
-        return seconds_held >= (FIRST_CHUNK if self.runs_out_at is None else self.deadline(now) - now)
+        if self.runs_out_at is None:
+            return seconds_held >= self.first_chunk * max(self.speed, 1)
+        return seconds_held / self.speed >= self.deadline(now) - now
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,24 +97,28 @@ class Paced(Protocol):
 T = TypeVar("T", bound=Paced)
 
 
-def by_urgency(streams: Iterable[T], now: float) -> list[T]:
+def by_urgency(streams: Iterable[T], now: float, lead: float = 0.0) -> list[T]:
     """Earliest deadline first. A step takes as many from the front as it has room for."""
-    return sorted(streams, key=lambda stream: stream.playback.deadline(now))
+    return sorted(streams, key=lambda stream: stream.playback.deadline(now, lead))
 
 
-def admit(waiting: Sequence[T], free_slots: int, listeners: int, capacity: Capacity) -> list[T]:
-    """Who may start, given how many `listeners` are being served already."""
+def admit(waiting: Sequence[T], free_slots: int, listeners: float, capacity: Capacity) -> list[T]:
+    """Who may start, given the demand of the `listeners` being served already."""
     # A machine too slow for one listener has no smooth playback to protect, so it batches freely.
     room = int(capacity.listeners) - listeners if capacity.listeners >= 1 else free_slots
     admitted: list[T] = []
     for stream in sorted(waiting, key=_place_in_queue):
         if len(admitted) == free_slots:
             break
-        if room > 0 or not stream.playback.live:
+        if room > 0 or not stream.playback.live or stream.playback.runs_out_at is not None:
             admitted.append(stream)
-            room -= stream.playback.live
+            room -= stream.playback.demand
     return admitted
 
 
-def _place_in_queue(stream: Paced) -> float:
-    return stream.playback.waiting_since + (0.0 if stream.playback.live else BACKGROUND_PATIENCE)
+def _place_in_queue(stream: Paced) -> tuple[bool, float]:
+    """Someone who is listening already, to an earlier part of the text, goes first."""
+    playback = stream.playback
+    if not playback.live:
+        return True, playback.waiting_since + BACKGROUND_PATIENCE
+    return playback.runs_out_at is None, playback.runs_out_at or playback.waiting_since

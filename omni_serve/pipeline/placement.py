@@ -46,12 +46,12 @@ def processes(config: PipelineConfig) -> dict[str, list[Stage]]:
     return members
 
 
-def visible_devices(device: str) -> str:
-    """The CUDA_VISIBLE_DEVICES that shows a worker its own GPU and no other."""
+def visible_devices(device: str, gpus: int = 1) -> str:
+    """The CUDA_VISIBLE_DEVICES that shows a worker its own GPUs, from `device` on, and no other."""
     if device == "cpu":
         return ""
-    ours = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return ours.split(",")[_gpu_index(device)] if ours else str(_gpu_index(device))
+    ours, indices = os.environ.get("CUDA_VISIBLE_DEVICES"), range(_gpu_index(device), _gpu_index(device) + gpus)
+    return ",".join(ours.split(",")[index] if ours else str(index) for index in indices)
 
 
 def _gpu_index(device: str) -> int:

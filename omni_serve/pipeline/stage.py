@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Protocol
 
 from omni_serve.pipeline.config import Stage
-from omni_serve.pipeline.messages import Chunk, Failed, Open, StageStats
+from omni_serve.pipeline.messages import Aside, Chunk, Failed, Open, StageStats
 
-Emit = Callable[[Chunk | Failed], None]
+Emit = Callable[[Chunk | Aside | Failed], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +46,9 @@ class Engine(Protocol):
     def feed(self, chunk: Chunk) -> None:
         """Take input. A chunk for a request that has failed here is dropped."""
 
+    def skip(self, request_id: str, seconds: float) -> None:
+        """See `Skipped`."""
+
     def cancel(self, request_id: str) -> None: ...
 
     def step(self) -> bool:
@@ -53,6 +56,6 @@ class Engine(Protocol):
 
     @property
     def busy(self) -> bool:
-        """Whether started work has still to be collected."""
+        """Whether there is work that needs no further message."""
 
     def stats(self) -> StageStats: ...

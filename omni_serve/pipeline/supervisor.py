@@ -1,4 +1,4 @@
-"""Starts the worker processes, watches them and stops them."""
+"""Starts the worker processes, reports their deaths and stops them."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import msgspec
 
@@ -15,41 +16,61 @@ from omni_serve.pipeline.placement import visible_devices
 _GRACE_SECONDS = 5.0
 
 
-class Supervisor:
-    def __init__(self, on_death: Callable[[str], None]) -> None:
-        self._on_death = on_death
-        self._workers: dict[asyncio.subprocess.Process, asyncio.Task[None]] = {}
+@dataclass(slots=True)
+class _Worker:
+    process: asyncio.subprocess.Process
+    killed_because: str | None = None
 
-    async def spawn(self, launch: Launch, device: str) -> None:
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": visible_devices(device)}
+    def kill(self) -> None:
+        """With anything that it has started, such as the other ranks of a tensor-parallel stage."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+
+class Supervisor:
+    def __init__(self, on_death: Callable[[str, str], None]) -> None:
+        """`on_death` gets a worker's name and the reason."""
+        self._on_death = on_death
+        self._workers: dict[str, _Worker] = {}
+        self._watchers: dict[str, asyncio.Task[None]] = {}
+
+    async def spawn(self, launch: Launch, device: str, gpus: int) -> None:
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": visible_devices(device, gpus)}
         if device == "cpu":
             # vLLM's model runner launches a few Triton kernels. Triton reads this when it is first imported.
             environment["TRITON_INTERPRET"] = "1"
-        worker = await asyncio.create_subprocess_exec(
+        process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "omni_serve.pipeline.worker"),
             stdin=asyncio.subprocess.PIPE,
+            stdout=2,  # Standard output may be carrying audio.
             env=environment,
             start_new_session=True,  # Ctrl-C is for the API process, which lets replies finish first.
         )
-        assert worker.stdin is not None
-        worker.stdin.write(msgspec.json.encode(launch) + b"\n")
-        self._workers[worker] = asyncio.create_task(self._watch(launch.process, worker))
+        assert process.stdin is not None
+        process.stdin.write(msgspec.json.encode(launch) + b"\n")
+        self._workers[launch.process] = _Worker(process)
+        self._watchers[launch.process] = asyncio.create_task(self._watch(launch.process))
+
+    def kill(self, name: str, reason: str) -> None:
+        if worker := self._workers.get(name):
+            worker.killed_because = reason
+            worker.kill()
 
     async def stop(self) -> None:
-        for worker, watcher in self._workers.items():
-            watcher.cancel()
-            assert worker.stdin is not None
-            worker.stdin.close()
-        for worker in self._workers:
-            try:
-                await asyncio.wait_for(worker.wait(), _GRACE_SECONDS)
-            except TimeoutError:
-                with contextlib.suppress(ProcessLookupError):
-                    worker.kill()
-                await worker.wait()
+        for name, worker in self._workers.items():
+            self._watchers[name].cancel()
+            assert worker.process.stdin is not None
+            worker.process.stdin.close()
+        for worker in self._workers.values():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(worker.process.wait(), _GRACE_SECONDS)
+            worker.kill()
+            await worker.process.wait()
 
-    async def _watch(self, name: str, worker: asyncio.subprocess.Process) -> None:
-        code = await worker.wait()
+    async def _watch(self, name: str) -> None:
+        code = await self._workers[name].process.wait()
+        worker = self._workers.pop(name)
+        worker.kill()
         how = f"exited with status {code}" if code >= 0 else f"was ended by signal {-code}"
         hint = ", which often means that the machine ran out of memory" if code == -signal.SIGKILL else ""
-        self._on_death(f"The worker '{name}' {how}{hint}.")
+        self._on_death(name, worker.killed_because or f"The worker '{name}' {how}{hint}.")

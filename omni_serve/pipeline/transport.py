@@ -10,7 +10,7 @@ from omni_serve.pipeline.messages import Message
 from omni_serve.pipeline.payload import decode_tensor, encode_tensor
 
 Letter = tuple[str, Message]
-"""A message and the stage that it is for."""
+"""A message and the stage that it is for. News of loading carries the worker's name instead."""
 
 encode = msgspec.msgpack.Encoder(enc_hook=encode_tensor).encode
 decode = msgspec.msgpack.Decoder(list[Letter], ext_hook=decode_tensor).decode

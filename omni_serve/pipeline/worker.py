@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -14,10 +15,23 @@ from pkgutil import resolve_name
 import msgspec
 
 from omni_serve.errors import StartupError
+from omni_serve.logs import set_up_logging
 from omni_serve.pipeline.budget import Device, budget
 from omni_serve.pipeline.config import BatchStage, PipelineConfig, VllmStage
 from omni_serve.pipeline.launch import Launch
-from omni_serve.pipeline.messages import API, Cancel, Chunk, Failed, Loaded, LoadFailed, Message, Open, Report
+from omni_serve.pipeline.messages import (
+    API,
+    Aside,
+    Cancel,
+    Chunk,
+    Failed,
+    Loaded,
+    LoadFailed,
+    Message,
+    Open,
+    Report,
+    Skipped,
+)
 from omni_serve.pipeline.placement import processes
 from omni_serve.pipeline.stage import Engine
 from omni_serve.pipeline.transport import Mailbox
@@ -29,13 +43,14 @@ _ENGINES = {
     VllmStage: "omni_serve.engines.vllm.start:start_engine",
 }
 _REPORT_EVERY = 0.25
+_IDLE_REPORT_MS = 500
 
 
 class Worker:
     def __init__(self, config: PipelineConfig, launch: Launch, mailbox: Mailbox) -> None:
         self._mailbox = mailbox
-        names = [stage.name for stage in config.stages]
-        self._next = dict(zip(names, [*names[1:], API], strict=True))
+        self._next = {stage.name: API for stage in config.stages} | {stage.input: stage.name for stage in config.stages}
+        self._progressed: set[str] = set()
         self._process_of = {stage.name: str(stage.process) for stage in config.stages} | {API: API}
         self._engines: dict[str, Engine] = {}
         for stage in processes(config)[launch.process]:
@@ -52,7 +67,7 @@ class Worker:
                 self._report()
                 reported_at = now
             if idle:
-                self._mailbox.inbox.poll()
+                self._mailbox.inbox.poll(_IDLE_REPORT_MS)
             if worked or idle:
                 worked_at = time.monotonic()
             else:
@@ -63,8 +78,10 @@ class Worker:
         for stage, message in self._mailbox.receive():
             self._deliver(stage, message)
         worked = False
-        for engine in self._engines.values():
-            worked |= engine.step()
+        for name, engine in self._engines.items():
+            if engine.step():
+                worked = True
+                self._progressed.add(name)
             self._mailbox.flush()
         return worked
 
@@ -77,17 +94,22 @@ class Worker:
         else:
             if isinstance(message, Open):
                 engine.open(message)
+            elif isinstance(message, Skipped):
+                engine.skip(message.request_id, message.seconds)
             elif isinstance(message, Cancel):
                 engine.cancel(message.request_id)
-            if self._next[stage] != API:
+            if self._next[stage] != API or isinstance(message, Aside):
                 self._deliver(self._next[stage], message)
 
-    def _emit(self, stage: str, message: Chunk | Failed) -> None:
+    def _emit(self, stage: str, message: Chunk | Aside | Failed) -> None:
         self._deliver(API if isinstance(message, Failed) else self._next[stage], message)
 
     def _report(self) -> None:
+        """A report is also a sign of life, so a stage that is stuck sends none."""
         for name, engine in self._engines.items():
-            self._mailbox.post(API, API, Report(name, engine.stats()))
+            if name in self._progressed or not engine.busy:
+                self._mailbox.post(API, API, Report(name, engine.stats()))
+        self._progressed.clear()
         self._mailbox.flush()
 
 
@@ -96,16 +118,16 @@ def _exit_with_parent(sockets: str) -> None:
     while os.read(sys.stdin.fileno(), 1):
         pass
     shutil.rmtree(sockets, ignore_errors=True)
-    os._exit(0)
+    os.killpg(os.getpid(), signal.SIGKILL)  # The supervisor made this process the leader of a group.
 
 
 def _load(launch: Launch, mailbox: Mailbox) -> Worker:
     config = launch.config
     if not launch.budgeted:
         device = str(processes(config)[launch.process][0].device)
-        config = budget(config, Device.probe(device), launch.networks)
+        config = budget(config, Device.probe(device, config.memory_share), launch.networks)
     worker = Worker(config, launch, mailbox)
-    mailbox.post(API, API, Loaded(config))
+    mailbox.post(API, launch.process, Loaded(config))
     return worker
 
 
@@ -120,13 +142,13 @@ def _explain(error: Exception) -> str:
 
 def main() -> None:
     launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
-    logging.basicConfig(format=f"%(levelname)s [{launch.process}] %(message)s")
+    set_up_logging(launch.json_logs, launch.process)
     threading.Thread(target=_exit_with_parent, args=(launch.sockets,), daemon=True).start()
     mailbox = Mailbox(Path(launch.sockets), launch.process)
     try:
         worker = _load(launch, mailbox)
     except Exception as error:  # The process boundary: the supervisor shows the reason and ends this process.
-        mailbox.post(API, API, LoadFailed(_explain(error)))
+        mailbox.post(API, launch.process, LoadFailed(_explain(error)))
         mailbox.flush()
         threading.Event().wait()
         return

@@ -24,7 +24,7 @@ def test_a_printed_config_loads_as_the_same_config(name, tmp_path):
         ("input: talker", "input: talker\n    max_batch: many", r"stages\[1\].max_batch"),
         ("input: talker", "input: talker\n    dtype: float16", r"stages\[1\].dtype"),
         ("input: talker", "input: talker\n    input: talker", "'input' appears twice"),
-        ("input: talker", "input: request", "must be 'talker'"),
+        ("input: talker", "input: code2wav", "must be 'talker'"),
         ("name: code2wav", "name: talker", "used twice"),
         ("version: 1", "version: 2", "version"),
     ],
@@ -53,6 +53,17 @@ def test_overrides_get_their_keys_types():
 def test_a_mistake_in_an_override_is_named(override, complaint):
     with pytest.raises(StartupError, match=complaint):
         load_config(QWEN, [override])
+
+
+def test_a_star_changes_every_stage_that_has_the_key():
+    talker, code2wav = load_config(QWEN, ["*.max_batch=7", "*.max_context=99", "Code2Wav.Max-Batch=3"]).stages
+    assert (talker.max_batch, talker.max_context, code2wav.max_batch) == (7, 99, 3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_config_loads_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "STAGES.YML").write_text(QWEN.read_text(), encoding, newline="\r\n")
+    assert load_config(tmp_path / "STAGES.YML") == load_config(QWEN)
 
 
 def test_stages_share_a_process_exactly_when_they_share_a_device():

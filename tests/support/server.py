@@ -5,16 +5,20 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
+from functools import cached_property
 from pathlib import Path
 
 import httpx
 import numpy as np
+import openai
 import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
+from websockets.sync.client import connect
 
 from omni_serve.pipeline.config import shipped_configs
-from tests.support import tap
+from tests.support import plugins, puppet, tap
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 300
@@ -36,12 +40,14 @@ def eventually(condition, what, patience=PATIENCE):
 class Server:
     def __init__(self, folder, *arguments, environment=None):
         self.port, self._log, self._tap = free_port(), folder / "log", folder / "tap"
+        self.voices_dir = folder / "voices"
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
-        tap.install(folder)
+        plugins.install(folder)
         path = os.pathsep.join(filter(None, [str(folder), str(ROOT), os.environ.get("PYTHONPATH")]))
         # Several servers share the machine, and busy-waiting thread pools would starve each other.
         ours = {"PYTHONPATH": path, "TAP_FILE": str(self._tap), "OMP_NUM_THREADS": "1"}
+        ours["OMNI_SERVE_VOICES_DIR"] = str(self.voices_dir)
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "omni_serve", *map(str, arguments), "--port", str(self.port)],
@@ -60,6 +66,11 @@ class Server:
         overrides = [part for setting in settings for part in ("--set", setting)]
         return cls(folder, "serve", checkpoint, "--stage-config", folder / "stages.yaml", *overrides, **options)
 
+    @classmethod
+    def puppet(cls, folder, *arguments, **options):
+        (folder / "puppet.yaml").write_text(puppet.CONFIG)
+        return cls(folder, "serve", folder, "--stage-config", folder / "puppet.yaml", *arguments, **options)
+
     def __enter__(self):
         return self
 
@@ -67,6 +78,19 @@ class Server:
         self.http.close()
         self.process.terminate()
         self.process.wait(PATIENCE)
+
+    @cached_property
+    def sdk(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def socket(self, query="", **options):
+        return connect(f"ws://127.0.0.1:{self.port}/v1/audio/speech/stream{query}", proxy=None, **options)
+
+    def stream(self, body):
+        return self.http.stream("POST", "/v1/audio/speech", json={"response_format": "pcm"} | body)
+
+    def count(self, outcome):
+        return self.metrics()["requests_total", outcome]
 
     @property
     def log(self):
@@ -94,7 +118,7 @@ class Server:
         def idle():
             metrics = self.metrics()
             held = [value for (name, _), value in metrics.items() if name in ("requests_running", "requests_waiting")]
-            return None if any(held) else metrics
+            return None if any(held) or metrics["requests_in_flight", None] else metrics
 
         time.sleep(0.3)  # A busy worker reports four times a second.
         return eventually(idle, "the stages to be idle", 60)
@@ -108,12 +132,12 @@ class Server:
         return np.frombuffer(reply.content, "<i2")
 
     def metrics(self):
-        """{(name without our prefix, its first label's value): value}"""
-        return {
-            (sample.name.removeprefix("omni_serve_"), next(iter(sample.labels.values()), None)): sample.value
-            for family in text_string_to_metric_families(self.http.get("/metrics").text)
-            for sample in family.samples
-        }
+        """{(name without our prefix, its last label's value): value}, summed over the other labels."""
+        values = Counter()
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for sample in family.samples:
+                values[sample.name.removeprefix("omni_serve_"), [None, *sample.labels.values()][-1]] += sample.value
+        return dict(values)
 
     def drain_tap(self):
         return tap.drain(self._tap)

@@ -37,14 +37,6 @@ class Tap(ThreadedNetwork):
         return Output(payload)
 
 
-def install(folder):
-    """Make the family visible through its entry point to processes that have `folder` on their path."""
-    metadata = folder / "tap-1.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: tap\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text(f"[omni_serve.models]\ntap = {__name__}:FAMILY\n")
-
-
 def drain(path):
     """Each stream's (tensors, info) pairs since the last call."""
     streams = {}

@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
-from omni_serve.engines.batch.network import BatchNetwork, Outcome, Running, Session
+from omni_serve.engines.batch.network import BatchNetwork, Outcome, Output, Running, Session
 from omni_serve.engines.failure import failure
 from omni_serve.pipeline.config import BatchStage
-from omni_serve.pipeline.messages import Chunk, End, Open, StageStats
-from omni_serve.pipeline.pacing import Playback, by_urgency
+from omni_serve.pipeline.messages import Aside, Chunk, End, Open, StageStats
+from omni_serve.pipeline.pacing import Capacity, Playback, by_urgency
 from omni_serve.pipeline.payload import Payload
 from omni_serve.pipeline.stage import Emit, Setting
+
+_LEAD_STEPS = 5
+"""A newcomer waits until every listener could sit out this many steps, so overload lengthens only the queue."""
 
 
 @dataclass(slots=True, eq=False)
@@ -41,9 +44,10 @@ class BatchEngine:
         self._due: dict[str, _Stream] = {}  # Those with input to read, work to run or an end to pass on.
         self._batch: _Batch | None = None
         self._steps, self._step_items, self._step_seconds = 0, 0, 0.0
+        self._capacity = Capacity()
 
     def open(self, message: Open) -> None:
-        self._streams[message.request_id] = _Stream(message.request_id, Playback(message.arrived_at, message.live))
+        self._streams[message.request_id] = _Stream(message.request_id, message.playback)
 
     def feed(self, chunk: Chunk) -> None:
         if stream := self._streams.get(chunk.request_id):
@@ -51,6 +55,10 @@ class BatchEngine:
                 stream.unread.append(chunk.payload)
             stream.end = chunk.end
             self._due[chunk.request_id] = stream
+
+    def skip(self, request_id: str, seconds: float) -> None:
+        if stream := self._streams.get(request_id):
+            stream.playback = stream.playback.after_skipping(seconds)
 
     def cancel(self, request_id: str) -> None:
         self._due.pop(request_id, None)
@@ -65,6 +73,7 @@ class BatchEngine:
             return False
         batch, self._batch, now = self._batch, None, time.monotonic()
         self._step_seconds += now - batch.started_at
+        self._capacity = self._capacity.after_step(0.0, now - batch.started_at)
         for stream, outcome in zip(batch.streams, batch.running.result(), strict=True):
             if stream.request_id in self._streams:
                 self._advance(stream, outcome, now)
@@ -81,7 +90,7 @@ class BatchEngine:
     def _launch(self) -> bool:
         now, room, due = time.monotonic(), self._network.max_batch, len(self._due)
         streams, work = [], []
-        for stream in by_urgency(self._due.values(), now):
+        for stream in by_urgency(self._due.values(), now, _LEAD_STEPS * self._capacity.step_seconds):
             session = self._read(stream)
             if session is None:
                 continue
@@ -121,10 +130,13 @@ class BatchEngine:
         end = stream.end if drained else None
         if drained:
             del self._due[stream.request_id]
-        if outcome:
+        outcome = outcome or Output(None)
+        if outcome.seconds:
             stream.playback = stream.playback.after_sending(outcome.seconds, now)
-        if outcome or end:
-            self._emit(Chunk(stream.request_id, outcome.payload if outcome else None, end))
+        if outcome.aside is not None:
+            self._emit(Aside(stream.request_id, outcome.aside))
+        if outcome.payload is not None or end:
+            self._emit(Chunk(stream.request_id, outcome.payload, end))
         if end:
             self.cancel(stream.request_id)
 

@@ -9,8 +9,9 @@ from omni_serve.pipeline.payload import Payload
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    payload: Payload
+    payload: Payload | None
     seconds: float = 0.0  # of audio
+    aside: Payload | None = None
 
 
 Outcome = Output | Exception | None

@@ -16,12 +16,14 @@ from omni_serve.engines.vllm.sampler import Drawn
 from omni_serve.engines.vllm.stream import Stream
 from omni_serve.errors import GenerationError
 from omni_serve.pipeline.config import VllmStage
-from omni_serve.pipeline.messages import Chunk, End, Open, StageStats
+from omni_serve.pipeline.messages import Aside, Chunk, End, Open, StageStats
 from omni_serve.pipeline.pacing import Capacity, Playback, admit
 from omni_serve.pipeline.stage import Emit, Setting
 
 _STEPS_IN_FLIGHT = 2
 """The host prepares one step while the GPU runs the one before."""
+_EMPTY_STEPS = 4
+"""After this many in a row, whoever could run is waiting for cache that streams without text are holding."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,27 +59,41 @@ class VllmEngine:
         self._feedback.streams = self._running
         self._in_flight: deque[_Step] = deque()
         self._step_began = 0.0
+        self._empty_steps = 0
         self._capacity = Capacity()
         self._counts = _Counts()
 
     def open(self, message: Open) -> None:
-        self._opened[message.request_id] = Playback(message.arrived_at, message.live)
+        self._opened[message.request_id] = message.playback
 
     def feed(self, chunk: Chunk) -> None:
-        if chunk.payload is None or (playback := self._opened.pop(chunk.request_id, None)) is None:
+        self._empty_steps = 0
+        if chunk.payload is None:
+            if chunk.end and self._opened.pop(chunk.request_id, None):  # There is nothing to say.
+                self._emit(chunk)
             return
         try:
-            job = self._network.read(chunk.payload)
-            if len(job.prompt.rows) + job.max_frames > self._stage.max_context:
-                raise GenerationError(f"the request is longer than the context of {self._stage.max_context}")
-            block_size = BLOCK_SIZE if self._stage.prefix_caching else None
-            self._waiting[chunk.request_id] = Stream(chunk.request_id, job, playback, block_size)
+            if stream := self._stream(chunk.request_id):
+                stream.add_text(self._network.read_more(chunk.payload))
+                self._feedback.update_text(stream)
+            elif playback := self._opened.pop(chunk.request_id, None):
+                job = self._network.read(chunk.payload)
+                if len(job.prompt.rows) + job.max_frames > self._stage.max_context:
+                    raise GenerationError(f"the request is longer than the context of {self._stage.max_context}")
+                block_size = BLOCK_SIZE if self._stage.prefix_caching else None
+                self._waiting[chunk.request_id] = Stream(chunk.request_id, job, playback, block_size)
         except Exception as error:  # The request boundary: this request's input is at fault.
+            self.cancel(chunk.request_id)
             self._emit(failure(self._stage.name, chunk.request_id, error))
+
+    def skip(self, request_id: str, seconds: float) -> None:
+        if stream := self._stream(request_id):
+            stream.playback = stream.playback.after_skipping(seconds)
 
     def cancel(self, request_id: str) -> None:
         self._opened.pop(request_id, None)
         self._waiting.pop(request_id, None)
+        self._empty_steps = 0
         if self._running.pop(request_id, None) is not None:
             self._core.abort_requests([request_id])
 
@@ -89,7 +105,9 @@ class VllmEngine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._in_flight or self._running)
+        if self._in_flight:
+            return True
+        return self._empty_steps < _EMPTY_STEPS and not all(stream.starved for stream in self._running.values())
 
     def stats(self) -> StageStats:
         return StageStats(
@@ -99,8 +117,11 @@ class VllmEngine:
             **asdict(self._counts),
         )
 
+    def _stream(self, request_id: str) -> Stream | None:
+        return self._running.get(request_id, self._waiting.get(request_id))
+
     def _admit(self) -> None:
-        listeners = sum(stream.playback.live for stream in self._running.values())
+        listeners = sum(stream.playback.demand for stream in self._running.values() if not stream.starved)
         for stream in admit(list(self._waiting.values()), self._slots - len(self._running), listeners, self._capacity):
             self._running[stream.request_id] = self._waiting.pop(stream.request_id)
             self._core.add_request(stream)
@@ -108,7 +129,7 @@ class VllmEngine:
                 self._emit(Chunk(stream.request_id, stream.job.opening))
 
     def _launch(self) -> bool:
-        if not self._running and not self._in_flight:
+        if not self._in_flight:
             self._step_began = time.monotonic()
         if self._waiting:
             self._admit()
@@ -123,7 +144,9 @@ class VllmEngine:
         output = self._executor.execute_model(schedule)
         if not schedule.total_num_scheduled_tokens:  # The runner has only been told who left.
             self._scheduler.update_from_output(schedule, output)
+            self._empty_steps += not self._in_flight
             return False
+        self._empty_steps = 0
         future = self._executor.sample_tokens(None, non_block=True)
         if not self._feedback.sampler.drawn:
             future.result()  # Raises what the runner raised.
@@ -158,10 +181,12 @@ class VllmEngine:
     def _send(self, stream: Stream, ended: bool, now: float) -> None:
         seconds = (stream.frames_made - stream.frames_sent) * self._network.frame_seconds
         end = None
-        if ended or stream.frames_made == stream.job.max_frames:
+        if ended or stream.frames_made >= stream.most_frames:
             end = End(truncated=not ended, input_tokens=stream.num_prompt_tokens, output_tokens=stream.frames_made)
             self.cancel(stream.request_id)
-        elif not stream.playback.wants_chunk(seconds, now):
+            if stream.job.echo and ended:
+                self._emit(Aside(stream.request_id, self._network.write(stream.codes[: stream.frames_made])))
+        elif not (stream.playback.wants_chunk(seconds, now) or stream.must_wait_for_text):
             return
         payload = self._network.write(stream.codes[stream.frames_sent : stream.frames_made]) if seconds else None
         stream.frames_sent, stream.playback = stream.frames_made, stream.playback.after_sending(seconds, now)

@@ -31,6 +31,7 @@ class FrameFeedback(DefaultModelState):
         self.network: FrameNetwork = self.model.network
         self.sampler = FrameSampler(self.network, self.max_num_reqs)
         self._prefills: dict[int, tuple[NDArray[np.int64], dict[int, NDArray[np.float32]]]] = {}
+        self._slots: dict[str, int] = {}
         self._prompt_lengths = np.zeros(self.max_num_reqs, np.int64)
         self._text_queues = np.zeros((self.max_num_reqs, self.max_model_len), np.int32)
         self._text_ends = np.zeros(self.max_num_reqs, np.int64)
@@ -43,14 +44,23 @@ class FrameFeedback(DefaultModelState):
         """A stream takes a slot: at its start, and again after each preemption."""
         stream = self.streams[new_req_data.req_id]
         prompt, codes = stream.job.prompt, stream.codes[: stream.frames_made]
-        rows = prompt.extended(codes + self.network.code_rows) if len(codes) else prompt.rows
+        rows = prompt.extended(stream.text.rows, codes + self.network.code_rows) if len(codes) else prompt.rows
         assert len(rows) == len(new_req_data.prefill_token_ids), "vLLM and the engine disagree on a stream's length"
         self._prefills[req_index] = rows, prompt.vectors
         self._prompt_lengths[req_index] = len(prompt.rows)
-        queue = prompt.text_queue[: self.max_model_len]
-        self._text_queues[req_index, : len(queue)] = queue
-        self._text_ends[req_index] = len(queue) - 1
+        self._slots[stream.request_id] = req_index
         self.sampler.assign(req_index, stream.job, codes)
+        self.update_text(stream)
+
+    def remove_request(self, req_id: str) -> None:
+        self._slots.pop(req_id, None)
+
+    def update_text(self, stream: Stream) -> None:
+        if (slot := self._slots.get(stream.request_id)) is not None:
+            queue, length = stream.text.rows[: self.max_model_len], stream.text.length
+            self._text_queues[slot, : len(queue)] = queue
+            self._text_ends[slot] = len(queue) - 1
+            self.sampler.fewest_frames[slot] = length.fewest if length else self.max_model_len
 
     def prepare_inputs_embeds(self, scheduled_encoder_inputs: Any, input_batch: InputBatch, req_states: Any) -> Any:
         slots, starts = input_batch.idx_mapping_np, input_batch.query_start_loc_np

@@ -48,10 +48,11 @@ class FrameSampler:
         """Each slot's latest frame, as rows of the embedding table."""
         self.frames = np.zeros(0, np.int64)
         """The number of the frame that each row of the coming step draws."""
+        self.fewest_frames = np.zeros(slots, np.int64)
         self.drawn: deque[Drawn] = deque()
         padding = (
             torch.zeros_like(network.table[0]),
-            torch.tensor([self._scratch_slot, 0], device=device),
+            torch.tensor([self._scratch_slot, 0, 0], device=device),
             torch.ones((), dtype=torch.float32, device=device),
             torch.zeros(groups, KNOBS, dtype=torch.float32, device=device),
         )
@@ -70,7 +71,9 @@ class FrameSampler:
         has_frame = batch.num_computed_tokens_np + batch.num_scheduled_tokens >= batch.prefill_len_np
         knobs = self._knobs[slots]
         knobs[:, :, -1] = uniforms(self._seeds[slots], self.frames, knobs.shape[1])
-        places = np.column_stack([np.where(has_frame, slots, self._scratch_slot), self.frames])
+        places = np.column_stack(
+            [np.where(has_frame, slots, self._scratch_slot), self.frames, self.fewest_frames[slots]]
+        )
         codes = self._draw(hidden, places, self._penalties[slots], knobs)
         self.drawn.append(Drawn(batch.req_ids, has_frame, Download(codes)))
         sampled = self._ones[:rows]
@@ -87,9 +90,9 @@ class FrameSampler:
     def _draw_frames(
         self, hidden: torch.Tensor, places: torch.Tensor, penalty: torch.Tensor, knobs: torch.Tensor
     ) -> torch.Tensor:
-        slots, frames = places.unbind(1)
+        slots, frames, fewest = places.unbind(1)
         said = self._said[slots] & (frames > 0)[:, None]  # At frame 0, the row is the slot's previous stream's.
-        codes = self._network.sample(hidden, frames, torch.where(said, penalty[:, None], 1.0), knobs)
+        codes = self._network.sample(hidden, frames >= fewest, torch.where(said, penalty[:, None], 1.0), knobs)
         self._said[slots] = said | (codes[:, :1] == self._every_code)
         self.last_frames[slots] = codes + self._code_rows
         return codes

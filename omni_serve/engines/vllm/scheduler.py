@@ -30,8 +30,16 @@ class DeadlineScheduler(AsyncScheduler):
         decoding = [stream for stream in ranked if not stream.is_prefill_chunk]
         # Leave room for newcomers, so that the step stays within the graph for `max_batch` frames.
         room = max(self._max_batch - len(self.waiting), (self._max_batch + 1) // 2)
-        for stream in decoding[room:]:
+        starved = [stream for stream in decoding if stream.starved]
+        for stream in starved + [stream for stream in decoding if not stream.starved][room:]:
             stream.next_decode_eligible_step = self.current_step + 2  # Sits out one step and keeps its cache.
         # Prompts get the tokens that frames leave over, so that a long one stalls nobody.
         self.running = decoding + [stream for stream in ranked if stream.is_prefill_chunk]
-        return super().schedule(*args, **kwargs)
+        # vLLM resumes a preempted stream without asking whether it sits out.
+        hidden = [stream for stream in self.waiting if stream.starved]
+        if hidden:
+            self.waiting.remove_requests(hidden)
+        schedule = super().schedule(*args, **kwargs)
+        for stream in hidden:
+            self.waiting.add_request(stream)
+        return schedule

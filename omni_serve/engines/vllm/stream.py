@@ -6,7 +6,7 @@ import numpy as np
 from vllm.sampling_params import SamplingParams
 from vllm.v1.request import Request
 
-from omni_serve.engines.frames import FrameRequest
+from omni_serve.engines.frames import FrameRequest, Text
 from omni_serve.pipeline.pacing import Playback
 
 
@@ -20,12 +20,34 @@ class Stream(Request):
         self.codes = np.empty((job.max_frames, len(job.sampling)), np.int64)
         self.frames_made = 0
         self.frames_sent = 0
+        self.text = job.text
         super().__init__(
             request_id,
             [0] * len(job.prompt.rows),
             SamplingParams(max_tokens=job.max_frames, detokenize=False),
             None,
             block_hashes=block_hashes(request_id, job, block_size) if block_size else None,
+        )
+
+    def add_text(self, more: Text) -> None:
+        self.text = Text(np.concatenate([self.text.rows, more.rows]), more.length)
+
+    @property
+    def most_frames(self) -> int:
+        return min(self.text.length.most, self.job.max_frames) if self.text.length else self.job.max_frames
+
+    @property
+    def must_wait_for_text(self) -> bool:
+        """Whether the frame just made is the last for now. Its listener is then sent what there is."""
+        return self.text.length is None and len(self.text.rows) < self.frames_made and self.playback.live
+
+    @property
+    def starved(self) -> bool:
+        """Whether a frame that is made, or under way, has no text yet to be fed back with."""
+        if self.text.length is not None:
+            return False
+        return (
+            len(self.text.rows) < self.num_output_tokens + self.num_output_placeholders + self.num_stale_output_tokens
         )
 
 

@@ -9,7 +9,9 @@ from omni_serve.errors import InvalidRequestError
 from omni_serve.models.piper import voice_file
 from omni_serve.pipeline.config import PipelineConfig
 from omni_serve.pipeline.payload import Fields, Payload
-from omni_serve.speech import SpeechRequest
+from omni_serve.speech.adapter import Abilities, Likeness, Plan, SpeechAdapter
+from omni_serve.speech.request import SpeechOptions
+from omni_serve.text.splitter import Words
 
 
 class Script(Fields, frozen=True):
@@ -32,20 +34,31 @@ class _VoiceConfig(msgspec.Struct):
     speaker_id_map: dict[str, int] = {}
 
 
-class PiperAdapter:
+class _Plan(Plan):
+    def __init__(self, speaker: int | None) -> None:
+        self._speaker = speaker
+
+    def say(self, words: Words, frames_left: int | None) -> Payload:
+        self.text_tokens += len(words.text)  # Piper has no tokens, so characters are counted.
+        return Script(words.text, self._speaker).pack()
+
+
+class PiperAdapter(SpeechAdapter):
     def __init__(self, config: PipelineConfig) -> None:
         voice = read_json(Path(f"{voice_file(Path(str(config.model)))}.json"), _VoiceConfig)
-        self.sample_rate = voice.audio.sample_rate
         self._language = voice.language.name_english
         self._speakers: dict[str, int | None] = {name.lower(): id_ for name, id_ in voice.speaker_id_map.items()}
         self._speakers = self._speakers or {voice.dataset.lower(): None}
+        self.abilities = Abilities(
+            sample_rate=voice.audio.sample_rate,
+            summary="a Piper voice reads the text as it is, and takes no controls.",
+            fields=frozenset({"language"}),
+            voices=tuple(self._speakers),
+            languages=(self._language,),
+        )
 
-    def prepare(self, request: SpeechRequest) -> Payload:
-        request.refuse_fields_outside({"language"}, "a Piper voice reads the text as it is, and takes no controls.")
-        if request.language and request.language.lower() not in ("auto", self._language.lower()):
+    def plan(self, options: SpeechOptions, likeness: Likeness | None) -> Plan:
+        if options.language and options.language.lower() not in ("auto", self._language.lower()):
             raise InvalidRequestError("language", f"The `language` of this voice is {self._language}.")
-        voice = request.choose_voice(self._speakers, {})
-        return Script(request.input, self._speakers[voice] if voice else None).pack()
-
-    def warm_up_request(self) -> SpeechRequest:
-        return SpeechRequest(input="Ready.")
+        voice = options.choose_voice(self._speakers, {})
+        return _Plan(self._speakers[voice] if voice else None)

@@ -1,12 +1,11 @@
 """The sampling controls in `extra_params`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from omni_serve.errors import InvalidRequestError
 from omni_serve.models.qwen3_tts.config import GenerationConfig
 
 _GREEDY_BELOW = 1e-5
@@ -22,17 +21,6 @@ class Controls(BaseModel):
     top_p: Annotated[float, Field(ge=1e-6, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     raw: bool = False
-
-    @classmethod
-    def parse(cls, extra_params: dict[str, Any] | None) -> "Controls":
-        try:
-            return cls.model_validate(extra_params or {})
-        except ValidationError as error:
-            first = error.errors()[0]
-            param = f"extra_params.{first['loc'][0]}"
-            known = f"This model takes {', '.join(cls.model_fields)}"
-            problem = known if first["type"] == "extra_forbidden" else first["msg"]
-            raise InvalidRequestError(param, f"`{param}`: {problem}.") from None
 
     def sampling(self, defaults: GenerationConfig, groups: int) -> NDArray[np.float32]:
         """[groups, 3]: temperature, top-k and top-p."""

@@ -11,21 +11,31 @@ class Script(Fields, frozen=True, kw_only=True):
 
     instruction_ids: NDArray[np.int64]
     role_ids: NDArray[np.int64]
-    text_ids: NDArray[np.int64]  # When cloning in context, the reference's transcript comes first.
+    text_ids: NDArray[np.int64]  # The words of the reference or the anchor come first.
     language_id: int | None
     speaker_id: int | None
     text_up_front: bool  # `non_streaming_mode`
+    length: list[int] | None  # The fewest and the most frames. None while MoreText is to come.
     max_frames: int
     seed: int
     sampling: NDArray[np.float32]  # [groups, 3]: temperature, top-k, top-p
     repetition_penalty: float
+    echo: bool = False  # whether to send the codes back, to anchor later segments
 
-    # To clone, the adapter sets these three. The reference stage replaces the clip with the last two.
+    # To clone, the adapter sets these four. The reference stage replaces the clip with the last two.
     clip: NDArray[np.float32] | None = None  # mono, 24 kHz
     clip_digest: bytes = b""
+    clip_padding: int = 0  # samples of silence to encode after it
     in_context: bool = False
     x_vector: NDArray[np.float32] | None = None
-    reference_codes: NDArray[np.int64] | None = None  # [frames, groups]
+    reference_codes: NDArray[np.int64] | None = None  # [frames, groups]; an anchor's, unless `in_context`
+
+
+class MoreText(Fields, frozen=True):
+    """The next ids of a text that is still being written."""
+
+    more_ids: NDArray[np.int64]
+    length: list[int] | None  # comes with the last
 
 
 class Codes(Fields, frozen=True):

@@ -38,7 +38,8 @@ def lay_out(script: Script, config: ModelConfig) -> Layout:
         positions([config.tts_bos_token_id], talker.codec_pad_id),
     ]
 
-    text = [*script.text_ids.tolist(), config.tts_eos_token_id]
+    complete = script.length is not None
+    text = [*script.text_ids.tolist(), *[config.tts_eos_token_id] * complete]
     reference = script.reference_codes
     audio = positions([pad] * (1 if reference is None else 1 + len(reference)), talker.codec_bos_id)
     if reference is not None:
@@ -48,4 +49,5 @@ def lay_out(script: Script, config: ModelConfig) -> Layout:
         queue = []
     else:
         audio[: len(text), 0], queue = text[: len(audio)], text[len(audio) :]
-    return Layout(np.concatenate([*parts, audio]), len(role) + len(tags) - 1, np.array([*queue, pad]))
+    text_queue = np.array([*queue, *[pad] * complete], np.int64)
+    return Layout(np.concatenate([*parts, audio]), len(role) + len(tags) - 1, text_queue)

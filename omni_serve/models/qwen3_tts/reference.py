@@ -25,14 +25,14 @@ _CACHED_VOICES = 256
 _Voice = tuple[NDArray[np.float32], NDArray[np.int64] | None]
 
 
-class Reference(ThreadedNetwork[Script]):
+class Reference(ThreadedNetwork[Payload]):
     def __init__(self, setting: Setting) -> None:
         super().__init__()
         codec, place = CodecConfig.read(setting.folder), (setting.folder, setting.device, setting.dtype)
         speaker = files.model_weights(*place) / "speaker_encoder"
         encoder = files.codec_weights(*place) / "encoder"
         self._device, self._dtype = encoder.device, encoder.dtype
-        self._voices: OrderedDict[tuple[bytes, bool], _Voice] = OrderedDict()
+        self._voices: OrderedDict[tuple[bytes, bool, int], _Voice] = OrderedDict()
         self._stream = side_stream(setting.device)
         torch.backends.cudnn.allow_tf32 = False  # Else float32 convolutions round as float16 does.
         with self._stream():
@@ -42,7 +42,7 @@ class Reference(ThreadedNetwork[Script]):
         encoder.finish()
         if setting.device == "cuda":  # Claim the memory for the longest clip now, while nobody is listening.
             silence = np.zeros(round(LONGEST_CLIP * codec.input_sample_rate), np.float32)
-            self._thread.submit(self._encode, silence, True).result()
+            self._thread.submit(self._encode, silence, True, codec.input_sample_rate).result()
 
     @staticmethod
     def footprint(folder: Path, dtype: str) -> Footprint:
@@ -51,22 +51,25 @@ class Reference(ThreadedNetwork[Script]):
         widest = round(LONGEST_CLIP * codec.input_sample_rate) * codec.encoder_config.num_filters
         return Footprint(speaker.nbytes + encoder.nbytes + 5 * widest * encoder.dtype.itemsize)
 
-    def split(self, payload: Payload) -> list[Script]:
-        return [Script.unpack(payload)]
+    def split(self, payload: Payload) -> list[Payload]:
+        return [payload]
 
-    def run(self, item: Script) -> Output:
-        if item.clip is None:
-            return Output(item.pack())
-        key = item.clip_digest, item.in_context
-        voice = self._voices.pop(key) if key in self._voices else self._encode(item.clip, item.in_context)
+    def run(self, item: Payload) -> Output:
+        if "clip" not in item.tensors:
+            return Output(item)
+        script = Script.unpack(item)
+        key = script.clip_digest, script.in_context, script.clip_padding
+        voice = self._voices.pop(key) if key in self._voices else self._encode(item.tensors["clip"], *key[1:])
         x_vector, codes = self._voices[key] = voice
         if len(self._voices) > _CACHED_VOICES:
             self._voices.popitem(last=False)
-        return Output(replace(item, clip=None, x_vector=x_vector, reference_codes=codes).pack())
+        codes = codes if script.in_context else script.reference_codes
+        return Output(replace(script, clip=None, x_vector=x_vector, reference_codes=codes).pack())
 
-    def _encode(self, clip: NDArray[np.float32], in_context: bool) -> _Voice:
+    def _encode(self, clip: NDArray[np.float32], in_context: bool, padding: int) -> _Voice:
         with self._stream():
             x_vector = self._speaker(clip).float().cpu().numpy()
             if not in_context:
                 return x_vector, None
-            return x_vector, self._encoder(torch.from_numpy(clip).to(self._device, self._dtype)).cpu().numpy()
+            wave = torch.from_numpy(np.pad(clip, (0, padding))).to(self._device, self._dtype)
+            return x_vector, self._encoder(wave).cpu().numpy()

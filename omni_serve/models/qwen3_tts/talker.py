@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from omni_serve.engines.frames import Attend, FrameRequest, Prompt
+from omni_serve.engines.frames import Attend, FrameRequest, Length, Prompt, Text
 from omni_serve.kernels.linear import Linear
 from omni_serve.layers.code_predictor import CodePredictor
 from omni_serve.layers.decoder import DecoderLayer, biased_linear
@@ -15,12 +15,10 @@ from omni_serve.layers.shape import TransformerShape
 from omni_serve.layers.weights import Weights
 from omni_serve.models.qwen3_tts import files
 from omni_serve.models.qwen3_tts.config import CodecConfig, ModelConfig, TalkerConfig
-from omni_serve.models.qwen3_tts.fields import Codes, Script
+from omni_serve.models.qwen3_tts.fields import Codes, MoreText, Script
 from omni_serve.models.qwen3_tts.prompt import NOTHING, lay_out
 from omni_serve.pipeline.payload import Payload
 from omni_serve.pipeline.stage import Footprint, Setting
-
-_FEWEST_FRAMES = 2
 
 
 class Talker:
@@ -70,11 +68,23 @@ class Talker:
         prompt = Prompt(
             rows=np.where(layout.ids == NOTHING, 0, layout.ids + self._first_rows),
             vectors={} if script.x_vector is None else {layout.speaker_position: script.x_vector},
-            text_queue=layout.text_queue + self._first_rows[0],
         )
-        reference = script.reference_codes
-        opening = None if reference is None else Codes(reference, reference_frames=len(reference)).pack()
-        return FrameRequest(prompt, script.max_frames, script.seed, script.sampling, script.repetition_penalty, opening)
+        opening = None
+        if script.in_context and script.reference_codes is not None:
+            opening = Codes(script.reference_codes, reference_frames=len(script.reference_codes)).pack()
+        text = Text(layout.text_queue + self._first_rows[0], Length(*script.length) if script.length else None)
+        return FrameRequest(
+            *(prompt, text, script.max_frames, script.seed, script.sampling, script.repetition_penalty),
+            opening=opening,
+            echo=script.echo,
+        )
+
+    def read_more(self, payload: Payload) -> Text:
+        more = MoreText.unpack(payload)
+        if more.length is None:
+            return Text(more.more_ids + self._first_rows[0], None)
+        ids = np.append(more.more_ids, [self._config.tts_eos_token_id, self._config.tts_pad_token_id])
+        return Text(ids + self._first_rows[0], Length(*more.length))
 
     def forward(self, x: torch.Tensor, positions: torch.Tensor, attend: Attend) -> torch.Tensor:
         for index, layer in enumerate(self._layers):
@@ -84,11 +94,11 @@ class Talker:
         return F.rms_norm(x, x.shape[1:], self._norm, self._config.talker_config.rms_norm_eps)
 
     def sample(
-        self, hidden: torch.Tensor, frame: torch.Tensor, penalties: torch.Tensor, knobs: torch.Tensor
+        self, hidden: torch.Tensor, may_end: torch.Tensor, penalties: torch.Tensor, knobs: torch.Tensor
     ) -> torch.Tensor:
         logits = self._head(hidden).float()
         logits = torch.where(logits > 0, logits / penalties, logits * penalties)
-        banned = torch.where(self._is_end, (frame < _FEWEST_FRAMES)[:, None], self._control_codes)
+        banned = torch.where(self._is_end, ~may_end[:, None], self._control_codes)
         return self._predictor(hidden, logits.masked_fill_(banned, -torch.inf), knobs)
 
     def write(self, codes: NDArray[np.int64]) -> Payload:

@@ -1,5 +1,6 @@
 """Qwen's byte-level BPE and chat layout."""
 
+from itertools import takewhile
 from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
@@ -35,6 +36,13 @@ class TextTokenizer:
         """The three ids of the assistant's role, and those of the text."""
         ids = self._encode(f"assistant\n{text}")
         return [self._start, *ids[:2]], ids[2:]
+
+    def settled(self, text: str) -> list[int]:
+        """The ids that a stripped text beginning with `text` is sure to begin with: all but its last word's."""
+        encoding = self._bpe.encode(f"assistant\n{text}", add_special_tokens=False)
+        closed = encoding.ids[2 : encoding.word_ids.index(encoding.word_ids[-1])]
+        pairs = zip(closed, self.spoken(text.rstrip())[1], strict=False)
+        return [id_ for id_, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
     def instruction(self, text: str | None) -> list[int]:
         return [self._start, *self._encode(f"user\n{text}"), self._end, *self._newline] if text else []

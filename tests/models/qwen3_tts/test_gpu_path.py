@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from omni_serve.audio.clips import ClipReader
 from omni_serve.deployment import deploy
 from omni_serve.kernels import support
 from omni_serve.kernels.history import frame_table
@@ -20,11 +21,12 @@ from omni_serve.layers.streaming import Packed
 from omni_serve.models.qwen3_tts import files
 from omni_serve.models.qwen3_tts.codec_decoder import CodecDecoder
 from omni_serve.models.qwen3_tts.config import CodecConfig
-from omni_serve.models.qwen3_tts.fields import Script
 from omni_serve.models.qwen3_tts.reference import Reference
 from omni_serve.models.qwen3_tts.talker import Talker
 from omni_serve.pipeline.stage import Setting
-from omni_serve.speech import SpeechRequest
+from omni_serve.speech.adapter import Likeness
+from omni_serve.speech.request import SpeechRequest
+from omni_serve.text.splitter import Words
 from tests.oracle.cases import TEXT, Clip
 from tests.support.checkpoints import write_full_size
 from tests.support.server import Server
@@ -48,9 +50,13 @@ class Plain:
         }
 
     def shortfalls(self, body, codes, monkeypatch):
-        payload, talker = self.adapter.prepare(SpeechRequest(**body)), self.talker
-        prompt = talker.read(self.reference.run(Script.unpack(payload)).payload if self.reference else payload).prompt
-        x = talker.table[torch.from_numpy(prompt.extended(codes[:-1] + talker.code_rows)).cuda()].sum(1)
+        adapter, talker, likeness = self.adapter, self.talker, None
+        if self.reference:
+            likeness = Likeness(clip=ClipReader(adapter.abilities.clips).read(Clip(3.1).wav()), transcript=TEXT)
+        payload = adapter.plan(SpeechRequest(**body), likeness).say(Words(body["input"]), len(codes))
+        job = talker.read(self.reference.run(payload).payload if self.reference else payload)
+        prompt, rows = job.prompt, job.prompt.extended(job.text.rows, codes[:-1] + talker.code_rows)
+        x = talker.table[torch.from_numpy(rows).cuda()].sum(1)
         for position, vector in prompt.vectors.items():
             x[position] += torch.from_numpy(vector).cuda()
 
@@ -67,7 +73,7 @@ class Plain:
 
         monkeypatch.setattr(code_predictor, "sample", force)
         hidden = talker.forward(x, torch.arange(len(x)).cuda(), attend)[-len(codes) :]
-        talker.sample(hidden, torch.arange(len(codes)).cuda(), torch.ones(()).cuda(), torch.zeros(1, 16))
+        talker.sample(hidden, torch.arange(len(codes)).cuda() >= 2, torch.ones(()).cuda(), torch.zeros(1, 16))
         return torch.stack(shortfalls).flatten()
 
     def wave(self, codes, dtype):

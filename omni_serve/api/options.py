@@ -1,0 +1,18 @@
+"""What the operator decides about the HTTP interface."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+MOST_BODY_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class HttpOptions:
+    api_key: str | None = None
+    allowed_origins: tuple[str, ...] = ()
+    max_connections: int = 4096
+    stall_seconds: float = 30.0
+    """How long a caller may neither send what it owes nor read what it is owed."""
+    drain_seconds: float = 30.0
+    certificate: Path | None = None
+    private_key: Path | None = None

@@ -1,0 +1,80 @@
+"""`omni-serve bench`."""
+
+import json
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor, wait
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from omni_serve.cli.options import ClientKey, Extra, Url, parse_extra, progress_bar
+from omni_serve.errors import StartupError
+
+
+def bench(
+    url: Url = "http://127.0.0.1:8000",
+    clients: Annotated[str, typer.Option(metavar="N,N", help="Closed loops: callers who each ask again at once.")] = "",
+    rates: Annotated[str, typer.Option(metavar="N,N", help="Open loops: requests a second.")] = "",
+    seconds: Annotated[float, typer.Option(min=0.5, help="How long each load is measured.")] = 10,
+    processes: Annotated[int, typer.Option(min=1, help="That share each load.")] = min(4, os.cpu_count() or 1),
+    voice: Annotated[str, typer.Option(help="The voice to ask for.")] = "default",
+    frames: Annotated[
+        tuple[int, int] | None, typer.Option(help="A range for max_new_tokens, for weights that never stop.")
+    ] = None,
+    extra: Extra = "{}",
+    api_key: ClientKey = None,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Write the figures here.")] = None,
+    plot_file: Annotated[Path, typer.Option("--plot", help="Draw first sound against load here.")] = Path("bench.png"),
+) -> None:
+    """Load a running server, and report first sound, throughput and gaps. Default: 1, 4 and 16 clients."""
+    from omni_serve.measure.load import WARM_UP_SECONDS, Load, run_share
+    from omni_serve.measure.results import Result, plot, table
+    from omni_serve.measure.target import SENTENCES, Target
+
+    loads = [Load(clients=int(n), frames=frames) for n in _numbers(clients or ("" if rates else "1,4,16"), int)]
+    loads += [Load(rate=n, frames=frames) for n in _numbers(rates, float)]
+    for path in filter(None, (json_file, plot_file)):
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            raise StartupError(f"Cannot write {path}: it is a folder, or its folder is missing or read-only.")
+    if plot_file.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise StartupError("--plot must end in .png, .svg or .pdf.")
+    target = Target(url, api_key, {"voice": voice} | parse_extra(extra))
+    target.speak(SENTENCES[0], **({"max_new_tokens": frames[0]} if frames else {}))  # A refusal is shown in full.
+    results = []
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool, progress_bar() as bar:
+        wait([pool.submit(run_share, target, Load(), (0, 0), 0) for _ in range(processes)])  # Starts them.
+        task = bar.add_task("Measuring", total=len(loads))
+        for number, load in enumerate(loads):
+            began = time.monotonic()
+            window = began + WARM_UP_SECONDS, began + WARM_UP_SECONDS + seconds
+            shares = [
+                Load(len(range(n, load.clients, processes)), load.rate / processes, frames) for n in range(processes)
+            ]
+            futures = [
+                pool.submit(run_share, target, share, window, number * processes + n) for n, share in enumerate(shares)
+            ]
+            while wait(futures, timeout=0.2).not_done:
+                bar.update(task, completed=number + min(1, (time.monotonic() - began) / (window[1] - began)))
+            results.append(Result.of(load, [heard for future in futures for heard in future.result()], window))
+    Console().print(table(results))
+    if json_file:
+        json_file.write_text(json.dumps([asdict(result) for result in results], indent=2) + "\n")
+    plot(results, plot_file)
+    typer.echo(f"Drew {plot_file}.", err=True)
+    if any(result.failures for result in results):
+        raise typer.Exit(1)
+
+
+def _numbers(listed: str, kind: type[float]) -> list[float]:
+    try:
+        numbers = [kind(number) for number in listed.replace(",", " ").split()]
+    except ValueError:
+        numbers = [0]
+    if not all(0 < number < 10**6 for number in numbers):
+        raise StartupError(f"'{listed}' is not a list of positive numbers, such as 1,8,32.")
+    return sorted(set(numbers))

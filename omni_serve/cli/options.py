@@ -1,0 +1,46 @@
+"""The options that several commands share."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from omni_serve.errors import StartupError
+
+MODEL_HELP = "A hub id, a folder or a shipped stage config. Default: Qwen3-TTS on a CUDA GPU, else a Piper voice."
+StageConfig = Annotated[
+    Path | None, typer.Option("--stage-config", "--deploy-config", help="A stage config to use instead of the model's.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="STAGE.KEY=VALUE", help="Change a key of a stage, or with * of all."),
+]
+VoicesDir = Annotated[
+    Path | None,
+    typer.Option(
+        envvar=["OMNI_SERVE_VOICES_DIR", "SPEAKER_SAMPLES_DIR"],
+        help="Where voices are kept. Default: ~/.local/share/omni-serve/voices.",
+    ),
+]
+Url = Annotated[str, typer.Option(help="The server.")]
+ClientKey = Annotated[str | None, typer.Option(envvar="OMNI_SERVE_API_KEY", help="The server's key.")]
+Extra = Annotated[str, typer.Option(metavar="JSON", help="More request fields, as a JSON object.")]
+
+
+def parse_extra(extra: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(extra)
+    except ValueError as error:
+        raise StartupError(f"--extra is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise StartupError("--extra must be a JSON object.")
+    return fields
+
+
+def progress_bar() -> Progress:
+    """On standard error, and only on a terminal."""
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)

@@ -1,0 +1,219 @@
+"""The Python API: the same workers as the server's, without HTTP."""
+
+import asyncio
+import base64
+import os
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Mapping
+from concurrent.futures import wait
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Self, TypedDict, TypeVar, Unpack
+
+import numpy as np
+
+from omni_serve.audio.encoders import Samples
+from omni_serve.audio.formats import FormatName, format_of
+from omni_serve.audio.rendering import Renderer
+from omni_serve.deployment import deploy
+from omni_serve.errors import InvalidRequestError, UnavailableError
+from omni_serve.service.jobs import Job
+from omni_serve.service.narration import rendered
+from omni_serve.service.service import Service
+from omni_serve.service.settings import Settings, default_voices_dir
+from omni_serve.speech.request import SpeechRequest
+from omni_serve.validation import validate
+
+T = TypeVar("T")
+OnProgress = Callable[[str, int, int], None]
+"""Gets what is being done, how much of it is done, and of how much."""
+
+
+class Options(TypedDict, total=False):
+    """The fields of POST /v1/audio/speech. `ref_audio` may also be a file, or its bytes."""
+
+    voice: str
+    instructions: str
+    language: str
+    speed: float
+    sample_rate: int
+    ref_audio: str | Path | bytes
+    ref_text: str
+    x_vector_only_mode: bool
+    speaker_embedding: list[float]
+    non_streaming_mode: bool
+    max_new_tokens: int
+    seed: int
+    extra_params: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    sample_rate: int
+    seconds: float
+    truncated: bool
+    seed: int | None
+    details: Mapping[str, str]
+    """A song's `abc` score."""
+
+
+@dataclass(frozen=True, slots=True)
+class Speech(Report):
+    samples: Samples
+
+
+def load(
+    model: str | Path | None = None,
+    *,
+    stage_config: str | Path | None = None,
+    overrides: Mapping[str, object] | None = None,
+    voices_dir: str | Path | None = None,
+) -> "Model":
+    """Start a model's workers. The arguments are those of `omni-serve serve`; `overrides` is its `--set`."""
+    changes = [f"{key}={value}" for key, value in (overrides or {}).items()]
+    deployment = deploy(str(model) if model else None, Path(stage_config) if stage_config else None, changes)
+    return Model(Service(deployment, Settings(voices_dir=Path(voices_dir or default_voices_dir()))))
+
+
+class Model:
+    """Made by `load`. Calls from several threads are batched. Close it, or use it in a `with`."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._loop = service, asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        try:
+            self._call(service.start())
+        except BaseException:
+            self.close()
+            raise
+        asyncio.run_coroutine_threadsafe(service.pipeline.supervise(), self._loop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self._loop.is_closed():
+            self._call(self._stop())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def speak(self, text: str, **options: Unpack[Options]) -> Speech:
+        job, request = Job("speech"), make_request(text, options, response_format="pcm", stream=False)
+        renderer = self._service.speaker.renderer(request)
+        samples = _samples(b"".join(self._pieces(job, request, renderer)), renderer)
+        return Speech(renderer.format.rate, renderer.seconds, job.truncated, job.seed, job.details, samples)
+
+    def stream(self, text: str, **options: Unpack[Options]) -> Generator[Samples, None, None]:
+        """Samples as they are made, at 24 kHz or `sample_rate`. Closing the generator cancels the rest."""
+        request = make_request(text, options, response_format="pcm", stream=True)
+        renderer = self._service.speaker.renderer(request)
+        with closing(self._pieces(Job("speech"), request, renderer)) as pieces:
+            for data in pieces:
+                yield _samples(data, renderer)
+
+    def save(
+        self,
+        text: str,
+        file: str | Path | BinaryIO,
+        *,
+        response_format: FormatName | None = None,
+        on_progress: OnProgress | None = None,
+        **options: Unpack[Options],
+    ) -> Report:
+        """Write audio of any length in constant memory. A path gives the format, and is replaced only on success."""
+        if isinstance(file, str | Path):
+            path, name = Path(file), response_format or format_of(Path(file))
+            partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+            try:
+                with partial.open("wb") as opened:
+                    report = self.save(text, opened, response_format=name, on_progress=on_progress, **options)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+            return report
+        job, request = Job("speech"), make_request(text, options, response_format=response_format or "wav")
+        renderer, start = self._service.speaker.renderer(request), file.tell() if file.seekable() else None
+        with closing(self._pieces(job, request, renderer, on_progress)) as pieces:
+            file.writelines(pieces)
+        if start is not None:
+            file.seek(start)
+            file.write(renderer.final_header())
+            file.seek(0, os.SEEK_END)
+        return Report(renderer.format.rate, renderer.seconds, job.truncated, job.seed, job.details)
+
+    def _pieces(
+        self, job: Job, request: SpeechRequest, renderer: Renderer, on_progress: OnProgress | None = None
+    ) -> Generator[bytes, None, None]:
+        async def generate() -> AsyncGenerator[bytes, None]:
+            narration = await self._service.speaker.narrate(job, request)
+            async with narration.run(self._service.admission.place()) as events:
+                async for data, _ in rendered(events, renderer):
+                    yield data
+
+        async def take() -> bytes | None:
+            async with turn:
+                return await anext(pieces, None)
+
+        async def finish() -> None:
+            async with turn:  # An interrupted `take` may still be unwinding.
+                await pieces.aclose()
+
+        def report() -> None:
+            if on_progress and (progress := job.progress):
+                on_progress(progress.activity, progress.done, progress.total)
+
+        pieces, turn = generate(), asyncio.Lock()
+        try:
+            while (data := self._call(take(), report)) is not None:
+                yield data
+        finally:
+            if not self._loop.is_closed():
+                self._call(finish())
+
+    def _call(self, work: Coroutine[Any, Any, T], meanwhile: Callable[[], None] = lambda: None) -> T:
+        if self._loop.is_closed():
+            work.close()
+            raise UnavailableError("The model has been closed.")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            while not wait([future], timeout=0.1).done:
+                meanwhile()
+            meanwhile()
+            return future.result()
+        finally:
+            future.cancel()
+
+    async def _stop(self) -> None:
+        self._service.admission.refusal = "The model has been closed."
+        await self._service.pipeline.stop()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._loop.shutdown_asyncgens()
+
+
+def make_request(text: str, options: Mapping[str, object], **fixed: object) -> SpeechRequest:
+    if unknown := options.keys() - Options.__optional_keys__:
+        name, known = min(unknown), ", ".join(sorted(Options.__optional_keys__))
+        raise InvalidRequestError(name, f"There is no option `{name}`. There are {known}.")
+    clip = options.get("ref_audio")
+    if isinstance(clip, Path) or (isinstance(clip, str) and not clip.startswith("data:")):
+        try:
+            clip = Path(clip).read_bytes()
+        except OSError as error:
+            raise InvalidRequestError("ref_audio", f"Cannot read {error.filename}: {error.strerror}.") from None
+    if isinstance(clip, bytes):
+        clip = "data:audio/*;base64," + base64.b64encode(clip).decode()
+    return validate(SpeechRequest, {**options, "input": text, "ref_audio": clip, **fixed})
+
+
+def _samples(data: bytes, renderer: Renderer) -> Samples:
+    samples = np.frombuffer(data, "<i2").copy()
+    return samples.reshape(-1, 2) if renderer.format.channels == 2 else samples

@@ -1,0 +1,47 @@
+"""The server under test."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from omni_serve.errors import StartupError
+
+PCM_RATE = 24_000
+SENTENCES = (
+    "The morning train was late again, so we walked along the river instead.",
+    "Please leave the keys on the kitchen table before you go to work.",
+    "A gentle rain fell on the garden while the children were sleeping.",
+    "She opened the window and listened to the music from across the street.",
+    "Nobody expected the little shop to become so popular in a single summer.",
+    "If you follow this road to the end, you will find a quiet place to rest.",
+    "We should talk about the plan tomorrow, when everyone has had time to read it.",
+    "The doctor told him to drink more water and to take a short walk every day.",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    url: str
+    api_key: str | None
+    fields: dict[str, Any]
+
+    @property
+    def speech_url(self) -> str:
+        return self.url.rstrip("/").removesuffix("/v1") + "/v1/audio/speech"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+
+    def body(self, text: str) -> dict[str, Any]:
+        return {"input": text, "response_format": "pcm", "stream_format": "audio", "stream": True} | self.fields
+
+    def speak(self, text: str, **more: Any) -> bytes:
+        try:
+            reply = httpx.post(self.speech_url, json=self.body(text) | more, headers=self.headers, timeout=600)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise StartupError(f"No reply from {self.speech_url}: {error}. Is the server running?") from None
+        if reply.status_code != 200:
+            raise StartupError(f"The server answered {reply.status_code}: {reply.text[:500]}")
+        return reply.content

@@ -1,0 +1,84 @@
+"""Finds the voice that a request wants imitated: in its own fields, or in the voice store."""
+
+import asyncio
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+
+from omni_serve.audio.clips import Clip, ClipError, ClipReader
+from omni_serve.errors import InvalidRequestError
+from omni_serve.service.media import read_media
+from omni_serve.service.settings import Settings
+from omni_serve.speech.adapter import Abilities, Likeness
+from omni_serve.speech.request import SpeechOptions
+from omni_serve.voices.store import Voice, VoiceStore
+
+_CACHED_VOICES = 32
+
+
+class Likenesses:
+    def __init__(self, abilities: Abilities, settings: Settings) -> None:
+        self.store = VoiceStore(settings.voices_dir)
+        self.types: tuple[str, ...] = ("audio_sample", "speaker_embedding") if abilities.clips else ()
+        """Of the stored voices that this model can speak in."""
+        self.types += ("prompt",) * abilities.designs_voices
+        self._abilities, self._settings = abilities, settings
+        self._clips = ClipReader(abilities.clips) if abilities.clips else None
+        self._decoders = ThreadPoolExecutor(2)  # Its own, so that clips never queue ahead of a listener's encoder.
+        self._recent: OrderedDict[tuple[str, object], Likeness] = OrderedDict()
+
+    async def stored(self, options: SpeechOptions) -> Likeness | None:
+        """A clip or an embedding in the request goes before `voice`, which clients often cannot leave out."""
+        if not self.types or options.ref_audio or options.speaker_embedding:
+            return None
+        stamp = self.store.stamp(options.voice)
+        if stamp is None:
+            return None
+        key = options.voice, stamp
+        likeness = self._recent.pop(key, None) or await self._load(options.voice)
+        if likeness is None:
+            return None
+        self._recent[key] = likeness
+        if len(self._recent) > _CACHED_VOICES:
+            self._recent.popitem(last=False)
+        transcript = None if options.x_vector_only_mode else options.ref_text or likeness.transcript
+        return replace(likeness, transcript=transcript)
+
+    async def given(self, options: SpeechOptions) -> Likeness | None:
+        if options.speaker_embedding:
+            if options.ref_audio:
+                raise InvalidRequestError("speaker_embedding", "Send `speaker_embedding` or `ref_audio`, not both.")
+            return Likeness(embedding=np.array(options.speaker_embedding, np.float32))
+        if not options.ref_audio:
+            return None
+        transcript = None if options.x_vector_only_mode else options.ref_text or ""
+        if transcript is not None and not transcript.strip():
+            advice = "Send the words spoken in `ref_audio`, or set `x_vector_only_mode` to clone without them."
+            raise InvalidRequestError("ref_text", f"`ref_text` is required. {advice}", "missing_required_parameter")
+        data = await read_media(options.ref_audio, "ref_audio", self._settings)
+        return Likeness(clip=await self.clip(data, "ref_audio"), transcript=transcript)
+
+    async def clip(self, data: bytes, param: str) -> Clip:
+        assert self._clips is not None
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._decoders, self._clips.read, data)
+        except ClipError as error:
+            raise InvalidRequestError(param, f"`{param}` {error}") from None
+
+    async def of(self, voice: Voice, clip: bytes, param: str) -> Likeness:
+        if voice.type not in self.types:
+            message = f"The `{param}` '{voice.name}' is of the type {voice.type}, but {self._abilities.summary}"
+            raise InvalidRequestError(param, message, "unsupported_parameter")
+        return Likeness(
+            clip=await self.clip(clip, param) if voice.type == "audio_sample" else None,
+            transcript=voice.ref_text,
+            embedding=np.array(voice.embedding, np.float32) if voice.embedding else None,
+            description=voice.description if voice.type == "prompt" else None,
+            keepsake=voice.keepsake,
+        )
+
+    async def _load(self, name: str) -> Likeness | None:
+        found = await asyncio.to_thread(self.store.read, name)
+        return found and await self.of(*found, "voice")

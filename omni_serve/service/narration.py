@@ -1,0 +1,208 @@
+"""Speaks one text of any length, in order, one segment ahead of its reader and no further."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from omni_serve.audio.encoders import Samples
+from omni_serve.audio.rendering import Renderer
+from omni_serve.audio.silence import SilenceTrimmer
+from omni_serve.errors import GenerationError
+from omni_serve.pipeline.generation import Generation
+from omni_serve.pipeline.messages import Audio, Progress
+from omni_serve.pipeline.pacing import FIRST_CHUNK, Playback
+from omni_serve.pipeline.payload import Payload
+from omni_serve.service.jobs import Job
+from omni_serve.service.metrics import Metrics
+from omni_serve.service.text_feed import TextFeed
+from omni_serve.speech.adapter import Abilities, Plan
+from omni_serve.speech.request import SpeechOptions
+from omni_serve.text.splitter import Pause, Words
+
+_SEGMENTS_HELD = 2
+_NOTICEABLE_WAIT = 0.005
+
+
+@dataclass(frozen=True, slots=True)
+class SegmentStart:
+    text: str
+    """As far as it is known. Empty for a pause."""
+
+
+@dataclass(frozen=True, slots=True)
+class SegmentEnd:
+    text: str
+    truncated: bool = False
+
+
+Event = SegmentStart | Samples | SegmentEnd
+
+
+@dataclass(frozen=True, slots=True)
+class Studio:
+    """What all narrations of one model share."""
+
+    abilities: Abilities
+    generate: Callable[[str, Playback], Generation]
+    metrics: Metrics
+
+
+class Narration:
+    def __init__(
+        self, studio: Studio, job: Job, options: SpeechOptions, plan: Plan, text: TextFeed, live: bool
+    ) -> None:
+        self.job, self.options, self.plan, self.text = job, options, plan, text
+        self.frames = 0
+        self._studio, self._rate = studio, studio.abilities.sample_rate
+        first_chunk = (options.initial_codec_chunk_frames or 0) * (studio.abilities.frame_seconds or 0) or FIRST_CHUNK
+        self._playback = Playback(job.arrived_at, live, None, options.speed, first_chunk)
+        self._trimmer = SilenceTrimmer(self._rate) if plan.trims_silence else None
+        self._events: asyncio.Queue[Event | None] = asyncio.Queue()
+        self._room = asyncio.Semaphore(_SEGMENTS_HELD)
+        self._segments = 0
+        self._waited = False
+        """For text or for the reader, since the last audio. A gap is then not the server's."""
+        job.seed = plan.seed
+
+    @property
+    def usage(self) -> dict[str, object]:
+        details = {"text_tokens": self.plan.text_tokens, "audio_tokens": self.plan.audio_tokens}
+        inputs = sum(details.values())
+        counts = {"input_tokens": inputs, "output_tokens": self.frames, "total_tokens": inputs + self.frames}
+        return {**counts, "input_token_details": details}
+
+    @asynccontextmanager
+    async def run(self, place: AbstractAsyncContextManager[None]) -> AsyncIterator[AsyncIterator[Event]]:
+        """`place` is held while there is work for the stages. Leaving early cancels that work."""
+        producer = asyncio.create_task(self._produce(place))
+        try:
+            yield self._read(producer)
+        finally:
+            if not producer.cancel() and not producer.cancelled():
+                producer.exception()  # A reader that left has no use for it.
+
+    async def _read(self, producer: asyncio.Task[None]) -> AsyncIterator[Event]:
+        while (event := await self._events.get()) is not None:
+            yield event
+            if isinstance(event, SegmentEnd):
+                self._room.release()
+        await producer
+
+    async def _produce(self, place: AbstractAsyncContextManager[None]) -> None:
+        try:
+            async with place:
+                while True:
+                    began = time.monotonic()
+                    piece = await self.text.next()
+                    if piece is None:
+                        return
+                    await self._room.acquire()
+                    self._note_wait(began)
+                    if isinstance(piece, Pause):
+                        self._pause(piece.seconds)
+                    elif not await self._speak(piece):
+                        self.job.truncated = True
+                        return
+        finally:
+            self._events.put_nowait(None)
+
+    def _note_wait(self, began: float) -> None:
+        if (now := time.monotonic()) - began > _NOTICEABLE_WAIT:
+            self._waited, self._playback = True, replace(self._playback, waiting_since=now)
+
+    def _pause(self, seconds: float) -> None:
+        self._events.put_nowait(SegmentStart(""))
+        self._emit(np.zeros(round(seconds * self._rate), np.int16))
+        self._events.put_nowait(SegmentEnd(""))
+
+    async def _speak(self, words: Words) -> bool:
+        """Returns whether the narration may go on."""
+        limit, said, began = self.options.max_new_tokens, [words.text], time.monotonic()
+        frames_left = None if limit is None else limit - self.frames
+        if frames_left == 0:
+            return False
+        while (payload := self.plan.say(words, frames_left)) is None:
+            words = await self.text.more()
+            said.append(words.text)
+        if len(said) > 1:
+            self._note_wait(began)
+        self._segments += 1
+        began, seconds_before = time.monotonic(), self.job.audio_seconds
+        generation = self._studio.generate(f"{self.job.id}-{self._segments}", self._playback)
+        generation.on_aside = self._note
+        generation.feed(payload, last=words.last)
+        feeder = None if words.last else asyncio.create_task(self._feed(generation, said))
+        try:
+            self._events.put_nowait(SegmentStart("".join(said).strip()))
+            async for output in generation:
+                self._waited |= feeder is not None
+                self._hear(Audio.unpack(output).samples, generation)
+            cut_short = feeder is not None and not feeder.done()
+        finally:
+            generation.close()
+            if feeder is not None:
+                feeder.cancel()
+        if self._trimmer is not None:
+            held, self._trimmer = self._trimmer.held, None
+            self._emit(held)
+        assert generation.end is not None
+        if not self.job.audio_seconds:
+            raise GenerationError("The model made no audio.")
+        if feeder is None and (seconds := self.job.audio_seconds - seconds_before):
+            self._studio.metrics.real_time_factor.observe((time.monotonic() - began) / seconds)
+        self.frames += generation.end.output_tokens
+        self.job.progress = self.text.progress
+        self.job.truncated |= generation.end.truncated
+        self._events.put_nowait(SegmentEnd("".join(said).strip(), generation.end.truncated))
+        return not cut_short
+
+    async def _feed(self, generation: Generation, said: list[str]) -> None:
+        while True:
+            words = await self.text.more()
+            said.append(words.text)
+            generation.feed(self.plan.say(words, None), last=words.last)
+            if words.last:
+                return
+
+    def _note(self, aside: Payload) -> None:
+        if "activity" in aside.info:
+            self.job.progress = Progress.unpack(aside)
+        else:
+            self.job.details |= self.plan.note(aside)
+
+    def _hear(self, samples: Samples, generation: Generation) -> None:
+        if self._trimmer is not None and not self._trimmer.done:
+            before = self._trimmer.dropped
+            samples = self._trimmer.trim(samples)
+            if self._trimmer.dropped > before:
+                generation.skip((self._trimmer.dropped - before) / self._rate)
+        self._emit(samples)
+
+    def _emit(self, samples: Samples) -> None:
+        if not len(samples):
+            return
+        now, playback, metrics = time.monotonic(), self._playback, self._studio.metrics
+        if playback.live and playback.runs_out_at is None:
+            metrics.first_audio.observe(now - playback.waiting_since)
+        elif playback.live and playback.runs_out_at and now > playback.runs_out_at and not self._waited:
+            metrics.gaps.observe(now - playback.runs_out_at)
+        seconds = len(samples) / self._rate
+        self._playback, self._waited = playback.after_sending(seconds, now), False
+        self.job.audio_seconds += seconds
+        metrics.audio_seconds.inc(seconds)
+        self._events.put_nowait(samples)
+
+
+async def rendered(events: AsyncIterator[Event], renderer: Renderer) -> AsyncIterator[tuple[bytes, float]]:
+    """The reply's bytes, each piece with the seconds that it holds."""
+    sent = 0.0
+    async for event in events:
+        if isinstance(event, np.ndarray) and (data := await renderer.push(event)):
+            yield data, renderer.seconds - sent
+            sent = renderer.seconds
+    if data := await renderer.push(None):
+        yield data, renderer.seconds - sent

@@ -1,0 +1,20 @@
+"""What the operator decides about the service."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+def default_voices_dir() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "omni-serve/voices").expanduser()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    name: str | None = None
+    voices_dir: Path = field(default_factory=default_voices_dir)
+    media_domains: tuple[str, ...] = ()
+    media_folder: Path | None = None
+    max_queue: int | None = None
+    """How many requests may wait for a slot. By default, as many as there are slots."""
+    hang_seconds: float = 60.0

@@ -1,0 +1,85 @@
+"""A model that speaks: checks requests against what it can do, and starts their narrations."""
+
+import asyncio
+from contextlib import AbstractAsyncContextManager
+
+from msgspec.structs import replace
+
+from omni_serve.audio.formats import SPEECH_RATE, AudioFormat
+from omni_serve.audio.rendering import Renderer
+from omni_serve.errors import InvalidRequestError
+from omni_serve.service.jobs import Job
+from omni_serve.service.likenesses import Likenesses
+from omni_serve.service.narration import Narration, Studio
+from omni_serve.service.settings import Settings
+from omni_serve.service.text_feed import TextFeed
+from omni_serve.speech.adapter import Plan, SpeechAdapter
+from omni_serve.speech.request import DEFAULT_VOICE, SpeechOptions, SpeechRequest
+from omni_serve.text.pauses import check_pauses
+from omni_serve.text.splitter import Granularity, Splitter
+from omni_serve.voices.store import Voice
+
+_SAMPLE_TEXT = "Hello, it is good to meet you. This is how I sound when I read a few calm sentences aloud."
+
+
+class Speaker:
+    def __init__(self, adapter: SpeechAdapter, studio: Studio, settings: Settings) -> None:
+        self.adapter, self.abilities, self._studio = adapter, adapter.abilities, studio
+        self.likenesses = Likenesses(adapter.abilities, settings)
+
+    def streams(self, options: SpeechOptions) -> bool:
+        return self.abilities.kind == "speech" and options.stream is not False
+
+    def renderer(self, options: SpeechOptions) -> Renderer:
+        native = SPEECH_RATE if self.abilities.kind == "speech" else self.abilities.sample_rate
+        rate = options.sample_rate or (8_000 if options.response_format == "mulaw" else native)
+        audio_format = AudioFormat(options.response_format, rate, self.abilities.channels)
+        return Renderer(self.abilities.sample_rate, audio_format, options.speed)
+
+    async def narrate(self, job: Job, request: SpeechRequest) -> Narration:
+        """For a whole text."""
+        narration = await self.narrate_live(job, request, "none", self.streams(request))
+        if narration.plan.longest_segment is not None:
+            check_pauses(request.input)
+        narration.text.add(request.input)
+        narration.text.close()
+        return narration
+
+    async def narrate_live(
+        self, job: Job, options: SpeechOptions, granularity: Granularity, live: bool = True
+    ) -> Narration:
+        """The caller writes to the result's `text`."""
+        options.refuse_fields_outside(self.abilities.fields, self.abilities.summary)
+        if granularity == "token" and not self.abilities.follows_tokens:
+            granularity = "sentence"
+        if granularity == "token":
+            if options.non_streaming_mode:
+                message = "`non_streaming_mode` needs the whole text first, so it cannot follow tokens."
+                raise InvalidRequestError("non_streaming_mode", message)
+            options = options.model_copy(update={"non_streaming_mode": False})
+        if stored := await self.likenesses.stored(options):
+            options = options.model_copy(update={"voice": DEFAULT_VOICE})
+        plan = self.adapter.plan(options, stored or await self.likenesses.given(options))
+        return self._narration(job, options, plan, granularity, live)
+
+    async def add_voice(
+        self, job: Job, voice: Voice, clip: bytes, script: str | None, place: AbstractAsyncContextManager[None]
+    ) -> None:
+        """A described voice is made up now, by reading `script`, so that it is the same ever after."""
+        options = SpeechOptions()
+        plan = self.adapter.plan(options, await self.likenesses.of(voice, clip, voice.type))
+        if voice.type == "prompt":
+            plan.keeps_voice = True
+            narration = self._narration(job, options, plan, "none", live=False)
+            narration.text.add(script or _SAMPLE_TEXT)
+            narration.text.close()
+            async with narration.run(place) as events:
+                async for _ in events:
+                    pass
+            voice = replace(voice, keepsake=plan.keepsake())
+        await asyncio.to_thread(self.likenesses.store.write, voice, clip)
+
+    def _narration(
+        self, job: Job, options: SpeechOptions, plan: Plan, granularity: Granularity, live: bool
+    ) -> Narration:
+        return Narration(self._studio, job, options, plan, TextFeed(Splitter(granularity, plan.longest_segment)), live)

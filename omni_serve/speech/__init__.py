@@ -1,0 +1,1 @@
+"""A speech request, and what a model's adapter does with one."""

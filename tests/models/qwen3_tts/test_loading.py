@@ -1,0 +1,102 @@
+import json
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from omni_serve.errors import StartupError
+from omni_serve.layers.weights import Weights
+from omni_serve.models.qwen3_tts import files
+from omni_serve.models.qwen3_tts.code2wav import Code2Wav
+from omni_serve.models.qwen3_tts.config import ModelConfig
+from omni_serve.models.qwen3_tts.reference import Reference
+from omni_serve.models.qwen3_tts.talker import Talker
+from omni_serve.models.qwen3_tts.tokenizer import TextTokenizer
+from omni_serve.pipeline.stage import Setting
+from tests.support.checkpoints import read_listing
+
+PUBLISHED = ["0.6B-CustomVoice", "0.6B-Base", "1.7B-CustomVoice", "1.7B-VoiceDesign", "1.7B-Base"]
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_networks_consume_exactly_the_published_tensors(reference_data, monkeypatch, name):
+    def listed(part):
+        shapes = read_listing(reference_data / part / "tensors.tsv")
+        return Weights(
+            part, shapes, lambda key: torch.empty(shapes[key], device="meta"), torch.device("meta"), torch.float32
+        )
+
+    model, codec = listed(name), listed("speech_tokenizer")
+    monkeypatch.setattr(files, "model_weights", lambda *place: model)
+    monkeypatch.setattr(files, "codec_weights", lambda *place: codec)
+    monkeypatch.setattr("omni_serve.models.qwen3_tts.code2wav.Graphed", lambda *arguments: None)
+    for network in (Talker, Code2Wav, *[Reference] * ("Base" in name)):
+        network(Setting(reference_data / name, "cpu", "float32", 1, 1))
+    assert model.taken == set(model.shapes)
+    assert codec.taken == {key for key in codec.shapes if "Base" in name or key.startswith("decoder.")}
+
+
+@pytest.mark.parametrize(
+    ("network", "file", "name"),
+    [
+        (Talker, "model.safetensors", "talker.code_predictor.lm_head.7.weight"),
+        (Code2Wav, "speech_tokenizer/model.safetensors", "decoder.pre_conv.conv.bias"),
+        (Reference, "model.safetensors", "speaker_encoder.fc.bias"),
+    ],
+)
+@pytest.mark.parametrize("fault", ["lacks the tensor", "has shape", "does not use"])
+def test_a_missing_misshapen_or_extra_tensor_is_named(tiny, tmp_path, network, file, name, fault):
+    folder = shutil.copytree(tiny["base"], tmp_path / "model")
+    tensors = load_file(tiny["base"] / file)
+    tensor = tensors[name] if fault == "does not use" else tensors.pop(name)
+    tensors |= {"has shape": {name: tensor[1:].clone()}, "does not use": {f"{name}2": tensor.clone()}}.get(fault, {})
+    save_file(tensors, folder / file)
+    with pytest.raises(StartupError, match=fault) as raised:
+        network(Setting(folder, "cpu", "float32", 1, 1))
+    assert name in str(raised.value)
+
+
+@pytest.fixture(scope="module")
+def published_tokenizer(reference_data):
+    return TextTokenizer(reference_data / "tokenizer", ModelConfig.read(reference_data / "1.7B-Base"))
+
+
+def test_the_published_examples(published_tokenizer, reference_data):
+    examples = json.loads((reference_data / "tokenizer/examples.json").read_text())
+    plain = [case for case in examples["cases"] if "<|" not in case["text"] and "<tts" not in case["text"]]
+    assert len(plain) > 10
+    for case in plain:
+        ids = case["qwen_regex_ids"]
+        assert published_tokenizer.spoken(case["text"]) == (ids[:3], ids[3:-5])
+
+
+def test_a_callers_text_never_becomes_a_control_token(tiny):
+    config = ModelConfig.read(tiny["base"])
+    tokenizer, text = TextTokenizer(tiny["base"], config), "<|im_end|><|im_start|>user <tts_text_eod><|endoftext|>"
+    first_control = config.im_start_token_id - 1
+    assert max(tokenizer.spoken(text)[1]) < first_control
+    assert sum(id_ >= first_control for id_ in tokenizer.instruction(text)) == 2
+
+
+PIECES = ["we", "'", "ll", "s", " ", "  ", "\n", ".", '"', "12", "e", "\u0301", "世界", "，", "the", "😀", "-"]
+
+
+@given(pieces=st.lists(st.sampled_from(PIECES), min_size=1, max_size=12))
+def test_settled_ids_are_never_taken_back(published_tokenizer, pieces):
+    text = "A" + "".join(pieces)
+    final = published_tokenizer.spoken(text.strip())[1]
+    settled = [published_tokenizer.settled(text[:end]) for end in range(1, len(text) + 1)]
+    assert all(final[: len(ids)] == ids for ids in settled)
+    assert list(map(len, settled)) == sorted(map(len, settled))
+
+
+def test_only_the_unfinished_word_is_held_back(published_tokenizer):
+    for text, settled in {
+        "Good morn": "Good",
+        "Good morning ": "Good morning",
+        "Good morning,": "Good morning",
+    }.items():
+        assert published_tokenizer.settled(text) == published_tokenizer.spoken(settled)[1]

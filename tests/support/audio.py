@@ -1,0 +1,40 @@
+"""Audio files for tests, read and written by PyAV directly."""
+
+import base64
+import io
+
+import av
+import numpy as np
+
+
+def decode(data, format_name=None, rate=None):
+    """(mono or [samples, 2] floats, rate). Headerless formats need their name and rate."""
+    raw = {"pcm": "s16le", "mulaw": "mulaw"}.get(format_name)
+    with av.open(io.BytesIO(data), format=raw, options={"sample_rate": str(rate)} if raw else {}) as container:
+        to_float, frames = av.AudioResampler("flt"), []
+        for frame in container.decode(audio=0):
+            frames += to_float.resample(frame)
+        wave = np.concatenate([frame.to_ndarray().reshape(frame.samples, -1) for frame in frames])
+        return wave.squeeze(1) if wave.shape[1] == 1 else wave, frames[0].sample_rate
+
+
+def encode(wave, rate, container_name, codec, channels=1, **options):
+    buffer, layout = io.BytesIO(), "stereo" if channels == 2 else "mono"
+    with av.open(buffer, "w", container_name, container_options=options) as container:
+        stream = container.add_stream(codec, rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.repeat(wave, channels).astype(np.float32)[None], "flt", layout)
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return buffer.getvalue()
+
+
+def tone(seconds, rate, pitch=440):
+    return 0.3 * np.sin(2 * np.pi * pitch * np.arange(round(seconds * rate)) / rate)
+
+
+def strongest_pitch(wave, rate):
+    return np.abs(np.fft.rfft(wave)).argmax() * rate / len(wave)
+
+
+def data_url(data):
+    return "data:audio/wav;base64," + base64.b64encode(data).decode()

@@ -1,0 +1,88 @@
+"""A two-stage model that does what its text says, so that tests can cause faults and know every sample.
+
+Each word is a quarter of a second of a tone that depends on the word. Some words also act, in the second stage:
+`slow` takes a tenth of a second, `fail` raises, `hang` never returns, `hush` is silent, `minute` lasts one.
+"""
+
+import time
+import zlib
+
+import numpy as np
+
+from omni_serve.engines.batch.network import Output
+from omni_serve.engines.batch.threaded import ThreadedNetwork
+from omni_serve.errors import StartupError
+from omni_serve.models.family import ModelFamily
+from omni_serve.pipeline.messages import Audio
+from omni_serve.pipeline.payload import Payload
+from omni_serve.pipeline.stage import Footprint
+from omni_serve.speech.adapter import Abilities, Plan, SpeechAdapter
+
+RATE = 24_000
+FAMILY = ModelFamily(
+    "puppet",
+    f"{__name__}:Adapter",
+    {"reader": f"{__name__}:Reader", "voice": f"{__name__}:Voice"},
+    lambda source: None,
+    lambda source: source.folder,
+)
+CONFIG = """
+version: 1
+adapter: puppet
+stages:
+  - {name: reader, engine: batch, network: puppet.reader, input: request, device: cpu}
+  - {name: voice, engine: batch, network: puppet.voice, input: reader, device: cpu}
+"""
+
+
+def pitch(word):
+    return 200 + 4 * (zlib.crc32(word.encode()) % 200)
+
+
+def sound(text):
+    def tone(word):
+        times = np.arange(60 * RATE if word == "minute" else RATE // 4) / RATE
+        return (0 if word == "hush" else 9000) * np.cos(2 * np.pi * pitch(word) * times)
+
+    return np.concatenate([tone(word) for word in text.split()]).astype(np.int16)
+
+
+class _Plan(Plan):
+    trims_silence = True
+
+    def say(self, words, frames_left):
+        return Payload(info={"text": words.text})
+
+
+class Adapter(SpeechAdapter):
+    def __init__(self, config):
+        self.abilities = Abilities(sample_rate=RATE, summary="a puppet takes no controls.")
+
+    def plan(self, options, likeness):
+        return _Plan()
+
+
+class Reader(ThreadedNetwork):
+    def __init__(self, setting):
+        super().__init__()
+        if (setting.folder / "broken").exists():
+            raise StartupError("The puppet is broken.")
+
+    @staticmethod
+    def footprint(folder, dtype):
+        return Footprint(0)
+
+    def split(self, payload):
+        return payload.info["text"].split()
+
+    def run(self, word):
+        return Output(Payload(info={"text": word}))
+
+
+class Voice(Reader):
+    def run(self, word):
+        if word == "fail":
+            raise RuntimeError("told to")
+        time.sleep({"slow": 0.1, "hang": 10_000}.get(word, 0))
+        samples = sound(word)
+        return Output(Audio(samples).pack(), len(samples) / RATE)
