@@ -1,16 +1,27 @@
 """Finding a checkpoint's files, in a folder or on the Hugging Face hub."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from omni_serve.errors import StartupError
 
 T = TypeVar("T")
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)((?:/[\w.-]+)*)/?")
+_TRANSFORMERS_FILES = (
+    "*.json",
+    "*.txt",
+    "*.jinja",
+    "*.model",
+    "*.tiktoken",
+    "model.safetensors",
+    "model-*.safetensors",
+)
 
 
 class Source:
@@ -36,19 +47,37 @@ class Source:
                 raise StartupError(f"The model folder {self.folder} lacks {name}.")
         return self.folder
 
+    def config(self) -> dict[str, Any]:
+        return read_json(self.fetch("config.json") / "config.json", dict[str, Any])
+
+    def fetch_transformers_files(self) -> Path:
+        """The folder, with the weights, the configs and the tokenizer of a checkpoint in transformers' layout."""
+        if self.folder is not None:
+            return self.folder
+        self.fetch("config.json")
+        patterns = [Path(self.subfolder, pattern).as_posix() for pattern in _TRANSFORMERS_FILES]
+        with self._explained("the model's files"):
+            snapshot = snapshot_download(self.repository, revision=self._revision, allow_patterns=patterns)
+        return Path(snapshot, self.subfolder)
+
     def _download(self, name: str) -> Path:
         remote = Path(self.subfolder, name)
-        try:
+        with self._explained(str(remote)):
             path = Path(hf_hub_download(self.repository, remote.as_posix(), revision=self._revision))
-        except Exception as error:  # The hub client raises its own errors, its HTTP library's and the disk's.
-            cause = " ".join(str(error).split()) or type(error).__name__
-            raise StartupError(
-                f"Cannot download {remote} from {self.repository}. Check the name, the network and HF_TOKEN,"
-                f" or serve a local folder. The cause: {cause}"
-            ) from None
         snapshot = path.parents[len(remote.parts) - 1]
         self._revision = snapshot.name  # So that all files come from one commit.
         return snapshot / self.subfolder
+
+    @contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # The hub client raises its own errors, its HTTP library's and the disk's.
+            cause = " ".join(str(error).split()) or type(error).__name__
+            raise StartupError(
+                f"Cannot download {what} from {self.repository}. Check the name, the network and HF_TOKEN,"
+                f" or serve a local folder. The cause: {cause}"
+            ) from None
 
 
 def read_json(path: Path, shape: type[T]) -> T:

@@ -15,17 +15,31 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a slow server run in one process, so that it starts once."""
+    shared = ("servers", "voice_chat", "songs")
+    for item in items:
+        group = next((name for name in shared if name in item.fixturenames), item.path.stem)
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture(scope="session")
-def reference_data():
+def published():
     folder = os.environ.get("OMNI_SERVE_REFERENCE_DATA")
     if not folder:
         pytest.skip("needs the published configs and tensor listings: set OMNI_SERVE_REFERENCE_DATA")
-    return Path(folder) / "models/qwen3-tts"
+    return Path(folder) / "models"
+
+
+@pytest.fixture(scope="session")
+def reference_data(published):
+    return published / "qwen3-tts"
 
 
 @pytest.fixture(scope="session")
@@ -46,6 +60,25 @@ def default_server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def puppet_server(tmp_path_factory):
     with Server.puppet(tmp_path_factory.mktemp("puppet")) as server:
+        yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
+def voice_chat(tmp_path_factory):
+    """Whisper, SmolLM2 and Piper, on their real weights."""
+    folder, arguments = tmp_path_factory.mktemp("voice_chat"), ("serve", "voice-chat", "--max-num-seqs", 4)
+    with Server(folder, *arguments, environment={"CUDA_VISIBLE_DEVICES": ""}) as server:
+        yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
+def songs(tmp_path_factory):
+    from tests.support.yue2 import write_tiny
+
+    folder = tmp_path_factory.mktemp("songs")
+    model, vae = write_tiny(folder)
+    limits = ("composer.max_context=400", "composer.kv_cache_tokens=400", "*.dtype=float32")
+    with Server.tapped(folder, model, "yue2", f"vae.model={vae}", *limits) as server:
         yield server.wait_until_ready()
 
 

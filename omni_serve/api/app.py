@@ -10,12 +10,14 @@ from starlette.staticfiles import StaticFiles
 
 from omni_serve.api.access import AccessControl
 from omni_serve.api.batch import batch_routes
+from omni_serve.api.chat import chat_routes
 from omni_serve.api.errors import EXPECTED, handle_error
 from omni_serve.api.live import live_routes
 from omni_serve.api.models import model_routes
 from omni_serve.api.operations import operation_routes
 from omni_serve.api.options import HttpOptions
 from omni_serve.api.speech import speech_routes
+from omni_serve.api.transcriptions import transcription_routes
 from omni_serve.api.voices import voice_routes
 from omni_serve.service.service import Service
 
@@ -26,7 +28,7 @@ _PAGE_POLICY = "default-src 'self'; media-src 'self' blob:; img-src 'self' data:
 def create_app(service: Service, options: HttpOptions) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts; /openapi.json stays.
     app = FastAPI(title="omni-serve", docs_url=None, redoc_url=None)
-    for routes in (speech_routes, batch_routes, live_routes, voice_routes):
+    for routes in (speech_routes, batch_routes, live_routes, voice_routes, chat_routes, transcription_routes):
         app.include_router(routes(service, options))
     app.include_router(model_routes(service))
     app.include_router(operation_routes(service))

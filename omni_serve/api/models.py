@@ -4,12 +4,12 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from omni_serve.service.service import OPENAI_MODELS, Service
+from omni_serve.service.service import Service
 from omni_serve.speech.request import SpeechOptions
 
 
 def model_routes(service: Service) -> APIRouter:
-    router, names = APIRouter(), list(dict.fromkeys([service.name, *OPENAI_MODELS]))
+    router = APIRouter()
 
     def describe(name: str) -> dict[str, Any]:
         entry = {"id": name, "object": "model", "created": service.created, "owned_by": "omni-serve"}
@@ -17,7 +17,7 @@ def model_routes(service: Service) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [describe(name) for name in names]}
+        return {"object": "list", "data": [describe(name) for name in service.names]}
 
     @router.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> dict[str, Any]:
@@ -33,14 +33,19 @@ def model_routes(service: Service) -> APIRouter:
 
 
 def _capabilities(service: Service) -> dict[str, Any]:
-    abilities = service.speaker.abilities
-    speech = {
-        "kind": abilities.kind,
-        "fields": sorted(abilities.fields),
-        "languages": abilities.languages,
-        "voice_types": service.speaker.likenesses.types,
-        "sample_rate": service.speaker.renderer(SpeechOptions()).format.rate,
-        "channels": abilities.channels,
-        "follows_tokens": abilities.follows_tokens,
+    speaker, chatter, transcribes = service.models.speaker, service.models.chatter, bool(service.models.transcription)
+    speech = speaker and {
+        "kind": speaker.abilities.kind,
+        "fields": sorted(speaker.abilities.fields),
+        "languages": speaker.abilities.languages,
+        "voice_types": speaker.likenesses.types,
+        "sample_rate": speaker.renderer(SpeechOptions()).format.rate,
+        "channels": speaker.abilities.channels,
+        "follows_tokens": speaker.abilities.follows_tokens,
     }
-    return {"speech": speech}
+    chat = chatter and {
+        "hears": chatter.adapter.hears or transcribes,
+        "sees": chatter.adapter.sees,
+        "speaks": chatter.voice is not None,
+    }
+    return {"speech": speech, "chat": chat, "transcription": transcribes}

@@ -23,10 +23,11 @@ _REPLY = {"description": "The audio.", "content": {kind: {} for kind in (*MEDIA_
 
 
 def speech_routes(service: Service, options: HttpOptions) -> APIRouter:
-    router, speaker = APIRouter(), service.speaker
+    router = APIRouter()
 
     async def speak(exchange: Exchange) -> None:
         service.admission.check()
+        speaker = service.speaker
         request, exchange.body = validate(SpeechRequest, parse_object(exchange.body)), b""
         service.check_model(request.model)
         accepts_events = EVENT_STREAM in exchange.headers.get("accept", "") and speaker.streams(request)
@@ -48,8 +49,8 @@ def speech_routes(service: Service, options: HttpOptions) -> APIRouter:
     @router.get("/v1/audio/speech/{request_id}")
     async def describe_speech(request_id: str) -> dict[str, Any]:
         """The progress or the outcome of a recent request, by its X-Request-Id."""
-        if job := service.ledger.find(request_id):
-            return job.describe()
+        if description := await service.ledger.describe(request_id):
+            return description
         raise InvalidRequestError("request_id", "No recent request has that id.", "not_found", 404)
 
     return router

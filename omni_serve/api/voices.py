@@ -76,14 +76,13 @@ def _describe(voice: Voice) -> dict[str, Any]:
 
 
 def voice_routes(service: Service, options: HttpOptions) -> APIRouter:
-    router, speaker = APIRouter(), service.speaker
-    store = speaker.likenesses.store
+    router = APIRouter()
 
     async def create(exchange: Exchange) -> None:
         service.admission.check()
         form = validate(NewVoice, await read_form(exchange))
         voice = form.voice()
-        await speaker.add_voice(
+        await service.speaker.add_voice(
             exchange.job, voice, form.audio_sample or b"", form.script_hint, service.admission.place()
         )
         await exchange.json(_describe(voice) | {"success": True, "voice": _describe(voice)})
@@ -95,9 +94,14 @@ def voice_routes(service: Service, options: HttpOptions) -> APIRouter:
     @router.get("/v1/audio/voices")
     async def list_voices() -> dict[str, Any]:
         """The voices that this model can speak in."""
-        stored = [voice for voice in await asyncio.to_thread(store.voices) if voice.type in speaker.likenesses.types]
-        default = [] if speaker.abilities.clips else [DEFAULT_VOICE]  # A model that clones has no voice of its own.
-        names = dict.fromkeys([*default, *speaker.abilities.voices, *(voice.name for voice in stored)])
+        speaker, chatter, stored = service.models.speaker, service.models.chatter, []
+        if speaker is not None:
+            everything = await asyncio.to_thread(speaker.likenesses.store.voices)
+            stored = [voice for voice in everything if voice.type in speaker.likenesses.types]
+        abilities = speaker.abilities if speaker else chatter and chatter.voice
+        # A model that clones has no voice of its own.
+        presets = [DEFAULT_VOICE, *abilities.voices] if abilities and not abilities.clips else []
+        names = dict.fromkeys([*presets, *(voice.name for voice in stored)])
         return {
             "voices": [{"id": name, "name": name} for name in names],
             "uploaded_voices": list(map(_describe, stored)),
@@ -105,7 +109,7 @@ def voice_routes(service: Service, options: HttpOptions) -> APIRouter:
 
     @router.delete("/v1/audio/voices/{name:path}")
     async def delete_voice(name: str) -> dict[str, Any]:
-        if not await asyncio.to_thread(store.delete, name):
+        if not await asyncio.to_thread(service.speaker.likenesses.store.delete, name):
             raise InvalidRequestError("name", f"There is no stored voice '{name}'.", "not_found", 404)
         message = f"The voice '{name}' is deleted."
         return {"object": "audio.voice.deleted", "id": name, "deleted": True, "success": True, "message": message}

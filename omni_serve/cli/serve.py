@@ -42,6 +42,9 @@ def serve(
     gpu_memory_utilization: Annotated[
         float | None, _option("Limits", "The most to use of each GPU's memory.", min=0.01, max=1)
     ] = None,
+    tensor_parallel_size: Annotated[int | None, _option("Limits", "GPUs for each text stage.", min=1)] = None,
+    tool_call_parser: Annotated[str | None, typer.Option(help="vLLM's parser for the chat model's tool calls.")] = None,
+    reasoning_parser: Annotated[str | None, typer.Option(help="vLLM's parser for its reasoning.")] = None,
     dtype: Annotated[str, _option("Limits", "auto, bfloat16 or float32.")] = "auto",
     max_queue: Annotated[int | None, _option("Limits", "Requests that may wait before 429 is sent.", min=0)] = None,
     max_connections: Annotated[int, _option("Limits", "Open sockets.", min=1)] = 4096,
@@ -50,7 +53,10 @@ def serve(
     drain_timeout: Annotated[float, _option("Limits", "Seconds that requests get after SIGTERM.", min=0)] = 30,
     # Accepted, so that a `vllm serve` line works. What they switch on is always on, or never needed.
     always_on: Annotated[
-        bool, typer.Option("--omni", "--async-chunk", "--log-stats", "--trust-remote-code", hidden=True)
+        bool,
+        typer.Option(
+            "--omni", "--async-chunk", "--log-stats", "--trust-remote-code", "--enable-auto-tool-choice", hidden=True
+        ),
     ] = False,
 ) -> None:
     """Serve a model over HTTP."""
@@ -67,6 +73,8 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise StartupError("The API key is empty. Give one, or leave --api-key out.")
     shorthands = {"max_concurrency": max_num_seqs, "max_context": max_model_len, "dtype": dtype != "auto" and dtype}
+    shorthands |= {"tensor_parallel": tensor_parallel_size, "tool_parser": tool_call_parser}
+    shorthands |= {"reasoning_parser": reasoning_parser}
     overrides = [*(f"*.{key}={value}" for key, value in shorthands.items() if value), *(overrides or [])]
     settings = Settings(
         name=served_model_name,

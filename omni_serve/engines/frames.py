@@ -26,6 +26,8 @@ class Prompt:
     """[positions, 1 + groups]: the table rows to add up. Row 0 of the table is zero."""
     vectors: dict[int, NDArray[np.float32]]
     """Embeddings to add at some positions."""
+    places: NDArray[np.int64] | None = None
+    """[positions, 3], for a network with three rotary axes. What follows counts on from the last."""
 
     def extended(self, text: NDArray[np.int64], frames: NDArray[np.int64]) -> NDArray[np.int64]:
         """`rows`, then the rows that feed back `frames`, which are table rows already."""
@@ -64,6 +66,25 @@ class FrameRequest:
     """Sent on before the first frame."""
     echo: bool = False
     """Whether the API process wants all the codes at the end, as an aside."""
+    draft: bool = False
+    """Whether the codes are kept from the next stage."""
+    mode: int = 0
+    """Which of the network's ways of drawing it needs."""
+    activity: str | None = None
+    """If set, progress is reported under this name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """The streams that draw a frame in one step. A row that is padding has the slot `max_concurrency`."""
+
+    slots: torch.Tensor
+    frames: torch.Tensor
+    """How many each has made."""
+    may_end: torch.Tensor
+    repetition_penalty: torch.Tensor
+    knobs: torch.Tensor
+    """[batch, groups, KNOBS]."""
 
 
 class FrameNetwork(Protocol):
@@ -72,8 +93,9 @@ class FrameNetwork(Protocol):
     table: torch.Tensor
     code_rows: NDArray[np.int64]
     """[groups]: the table row of each group's code 0."""
-    first_codes: int
-    """How many values the first code has."""
+    modes: int
+    rotary_axes: int
+    """With 3, `forward` gets positions of [tokens, 3]."""
     end_code: int
     frame_seconds: float
 
@@ -86,12 +108,10 @@ class FrameNetwork(Protocol):
 
     def forward(self, x: torch.Tensor, positions: torch.Tensor, attend: Attend) -> torch.Tensor: ...
 
-    def sample(
-        self, hidden: torch.Tensor, may_end: torch.Tensor, penalties: torch.Tensor, knobs: torch.Tensor
-    ) -> torch.Tensor:
-        """Draw a frame for each row: [batch, groups] codes, -1 where the logits were not finite.
+    def sample(self, hidden: torch.Tensor, draw: Draw, mode: int) -> torch.Tensor:
+        """[batch, groups] codes, -1 where the logits were not finite. This is captured in a CUDA graph."""
 
-        `penalties` is [batch, first_codes] and `knobs` [batch, groups, KNOBS]. This is captured in a CUDA graph.
-        """
+    def resume(self, slot: int, job: FrameRequest, codes: NDArray[np.int64]) -> None:
+        """A stream that was preempted after making `codes` has a slot again."""
 
     def write(self, codes: NDArray[np.int64]) -> Payload: ...

@@ -17,6 +17,8 @@ class Rotary:
     frequencies: torch.Tensor  # [head_dim / 2], float32; a head's first half pairs with its second
     norm_scales: torch.Tensor | None  # [heads + kv_heads, head_dim]
     norm_eps: float
+    axes: torch.Tensor | None = None
+    """For M-RoPE, which has only the twin: the column of `positions` that each frequency reads."""
 
     @property
     def head_dim(self) -> int:
@@ -24,7 +26,7 @@ class Rotary:
 
     def __call__(self, qkv: torch.Tensor, positions: torch.Tensor) -> None:
         """Turn the queries and keys of `qkv`, [rows, (heads + 2 kv_heads) * head_dim], in place."""
-        (rotary_kernel if accelerated(qkv) else rotary_twin)(self, qkv, positions)
+        (rotary_kernel if accelerated(qkv) and self.axes is None else rotary_twin)(self, qkv, positions)
 
     def split(self, qkv: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return qkv.split([heads * self.head_dim for heads in (self.heads, self.kv_heads, self.kv_heads)], -1)
@@ -35,7 +37,7 @@ def rotary_twin(rotary: Rotary, qkv: torch.Tensor, positions: torch.Tensor) -> N
     x = turned.float()
     if rotary.norm_scales is not None:
         x = F.rms_norm(x, x.shape[2:], eps=rotary.norm_eps) * rotary.norm_scales
-    angles = positions[:, None, None] * rotary.frequencies
+    angles = (positions[:, None] if rotary.axes is None else positions[:, rotary.axes])[:, None] * rotary.frequencies
     cos, sin, (low, high) = angles.cos(), angles.sin(), x.chunk(2, -1)
     turned.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
 

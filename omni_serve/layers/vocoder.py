@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
 
+from omni_serve.kernels.history import POSITION
 from omni_serve.layers.streaming import (
     ConvNeXtBlock,
     Packed,
@@ -37,11 +39,18 @@ class _UpsamplingBlock:
             mix = then_snake(load_conv(unit / "conv2", width, width, 1), snake, keep_plain=snake is not then)
             self._units.append((StreamingConv(wide, layout), StreamingConv(mix, layout)))
 
-    def __call__(self, x: torch.Tensor, batch: Packed) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, batch: Packed, delay: int) -> torch.Tensor:
         plain, x = (y.view(-1, self._width) for y in self._upsample(x, batch))
         for wide, mix in self._units:
-            plain, x = mix(wide(x, batch)[1], batch, residual=plain)
+            plain, x = mix(wide(_silence_start(x, batch, delay), batch)[1], batch, residual=plain)
         return x
+
+
+def _silence_start(x: torch.Tensor, batch: Packed, rows: int) -> torch.Tensor:
+    if rows:
+        first_frames = (batch.frames[:, POSITION] == 0)[:, None, None]
+        x.view(len(batch.frames), -1, x.shape[1])[:, :rows].masked_fill_(first_frames, 0)
+    return x
 
 
 class Vocoder:
@@ -53,7 +62,15 @@ class Vocoder:
         latent_strides: Sequence[int],
         strides: Sequence[int],
         layout: StateLayout,
+        trims_both_ends: bool = False,
     ) -> None:
+        """A decoder whose upsamplers also drop their first `stride` outputs is this causal one, begun late.
+
+        Its convolutions must see zeros where those outputs would be, and its first `delay` samples go unheard.
+        """
+        delays = accumulate(strides, lambda delay, stride: (delay + 1) * stride * trims_both_ends, initial=0)
+        _, *self._delays = delays
+        self.delay = self._delays[-1]
         self._latent_stages = [
             (
                 StreamingConv(load_upsampler(weights / "upsample" / index / 0, latent, latent, stride, taps=1), layout),
@@ -78,6 +95,6 @@ class Vocoder:
         for upsample, convnext in self._latent_stages:
             x = convnext(upsample(x, batch)[0].view(-1, x.shape[1]), batch)
         _, x = self._first(x, batch)
-        for block in self._blocks:
-            x = block(x, batch)
-        return self._last(x, batch)[0].view(len(batch.frames), -1)
+        for block, delay in zip(self._blocks, self._delays, strict=True):
+            x = block(x, batch, delay)
+        return self._last(_silence_start(x, batch, self.delay), batch)[0].view(len(batch.frames), -1)

@@ -5,15 +5,21 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
 
+import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
 
+from omni_serve.checkpoints import read_json
 from omni_serve.errors import StartupError
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
 
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    """The tensors of one file under a prefix. Networks take what they need, by name and shape."""
+    """The tensors of a checkpoint under a prefix. Networks take what they need, by name and shape."""
 
     source: str
     shapes: Mapping[str, tuple[int, ...]]
@@ -25,15 +31,30 @@ class Weights:
 
     @classmethod
     def open(cls, path: Path, device: str, dtype: str) -> "Weights":
-        try:
-            file = safe_open(path, "pt")
-        except (OSError, SafetensorError) as error:
-            raise StartupError(f"Cannot read {path}: {error}. Is the download complete?") from None
-        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-        return cls(str(path), shapes, file.get_tensor, torch.device(device), getattr(torch, dtype))
+        """`path` is a safetensors file. If it is missing, its index names the shards."""
+        index, paths = path.with_name(f"{path.name}.index.json"), {path}
+        if not path.exists() and index.exists():
+            paths = {path.with_name(name) for name in read_json(index, _Index).weight_map.values()}
+        files: dict[str, safe_open] = {}
+        for shard in paths:
+            try:
+                file = safe_open(shard, "pt")
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"Cannot read {shard}: {error}. Is the download complete?") from None
+            files |= dict.fromkeys(file.keys(), file)
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name, file in files.items()}
+        return cls(
+            str(path), shapes, lambda name: files[name].get_tensor(name), torch.device(device), getattr(torch, dtype)
+        )
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def renamed(self, names: Mapping[str, str]) -> "Weights":
+        """With each tensor that has one of the keys' names known by that value."""
+        stored = {names.get(name, name): name for name in self.shapes}
+        shapes = {name: self.shapes[original] for name, original in stored.items()}
+        return replace(self, shapes=shapes, read=lambda name: self.read(stored[name]))
 
     @property
     def nbytes(self) -> int:

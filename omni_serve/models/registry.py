@@ -5,14 +5,16 @@ from pathlib import Path
 
 from omni_serve.checkpoints import Source
 from omni_serve.errors import StartupError
-from omni_serve.models import piper, qwen3_tts
+from omni_serve.models import chat, piper, qwen3_omni, qwen3_tts, whisper, yue2
 from omni_serve.models.family import ModelFamily
 
 
 class Registry:
     def __init__(self) -> None:
         added = [entry.load() for entry in entry_points(group="omni_serve.models")]
-        self._families: dict[str, ModelFamily] = {f.name: f for f in (piper.FAMILY, *added, qwen3_tts.FAMILY)}
+        # Those that need no config.json go first, and the one that takes nearly anything goes last.
+        ours = (qwen3_tts.FAMILY, yue2.FAMILY, qwen3_omni.FAMILY, whisper.FAMILY, chat.FAMILY)
+        self._families: dict[str, ModelFamily] = {family.name: family for family in (piper.FAMILY, *added, *ours)}
 
     def family(self, name: str) -> ModelFamily:
         if name not in self._families:

@@ -9,12 +9,10 @@ import psutil
 from msgspec.structs import replace
 
 from omni_serve.errors import StartupError
-from omni_serve.pipeline.config import PipelineConfig, Stage, VllmStage
+from omni_serve.pipeline.config import CachedStage, PipelineConfig, Stage
 from omni_serve.pipeline.stage import Footprint
 
 GIB = 2**30
-TOKENS_PER_STREAM = 256
-"""KV cache for 20 seconds of speech. Longer streams borrow from shorter ones."""
 _PROCESS_OVERHEAD = GIB
 """A CUDA context, its libraries' workspaces and our graphs."""
 
@@ -40,18 +38,23 @@ class Device:
 
 def budget(config: PipelineConfig, device: Device, networks: Mapping[str, str]) -> PipelineConfig:
     """Fill in dtype, concurrency and KV cache size for the stages on `device`, or say that they do not fit."""
-    stages = [_with_dtype(stage, device) for stage in config.stages if stage.device == device.name]
+    # A limit on one stage bounds its whole chain, so the others follow it.
+    stages: list[Stage] = []
+    for chain in config.chains.values():
+        asked = min((stage.max_concurrency for stage in chain if stage.max_concurrency), default=None)
+        ours = (_with_dtype(stage, device) for stage in chain if stage.device == device.name)
+        stages += [replace(stage, max_concurrency=stage.max_concurrency or asked) for stage in ours]
     footprints: list[Footprint] = [
         resolve_name(networks[stage.name]).footprint(Path(str(stage.model)), stage.dtype) for stage in stages
     ]
     overhead = 0 if device.name == "cpu" else _PROCESS_OVERHEAD * len({stage.process for stage in stages})
 
     def need(concurrency: int) -> int:
-        return overhead + sum(_bytes(_sized(s, concurrency), f) for s, f in zip(stages, footprints, strict=True))
+        return overhead + sum(_bytes(_sized(s, f, concurrency), f) for s, f in zip(stages, footprints, strict=True))
 
-    # A limit on one stage bounds the whole chain, so the others follow it.
-    asked = min((stage.max_concurrency for stage in config.stages if stage.max_concurrency), default=None)
-    choices = [asked] if asked else range(16 if device.name == "cpu" else 512, 0, -1)
+    most = min(16 if device.name == "cpu" else 512, *(footprint.most_streams for footprint in footprints))
+    fixed = [stage.max_concurrency for stage in stages if stage.max_concurrency]
+    choices = [min(fixed)] if len(fixed) == len(stages) else range(most, 0, -1)
     concurrency = next((choice for choice in choices if need(choice) <= device.free_bytes), None)
     if concurrency is None:
         raise StartupError(
@@ -59,7 +62,7 @@ def budget(config: PipelineConfig, device: Device, networks: Mapping[str, str]) 
             f" of {choices[-1]}, and {device.free_bytes / GIB:.1f} GiB are free. Free some memory, serve a smaller"
             " model, or lower max_concurrency or max_context with --set."
         )
-    sized = {stage.name: _sized(stage, concurrency) for stage in stages}
+    sized = {s.name: _sized(s, f, concurrency) for s, f in zip(stages, footprints, strict=True)}
     return config.with_stages([sized.get(stage.name, stage) for stage in config.stages])
 
 
@@ -70,14 +73,15 @@ def _with_dtype(stage: Stage, device: Device) -> Stage:
     return replace(stage, dtype=stage.dtype or ("bfloat16" if device.has_bfloat16 else "float32"))
 
 
-def _sized(stage: Stage, concurrency: int) -> Stage:
+def _sized(stage: Stage, footprint: Footprint, concurrency: int) -> Stage:
     streams = stage.max_concurrency or concurrency
-    if isinstance(stage, VllmStage):
-        tokens = stage.kv_cache_tokens or stage.max_context + streams * TOKENS_PER_STREAM
+    if isinstance(stage, CachedStage):
+        tokens = stage.kv_cache_tokens or stage.max_context + streams * footprint.tokens_per_stream
         return replace(stage, max_concurrency=streams, kv_cache_tokens=tokens)
     return replace(stage, max_concurrency=streams)
 
 
 def _bytes(stage: Stage, footprint: Footprint) -> int:
-    tokens = stage.kv_cache_tokens if isinstance(stage, VllmStage) else None
-    return footprint.fixed + footprint.per_stream * (stage.max_concurrency or 0) + footprint.per_token * (tokens or 0)
+    tokens = stage.kv_cache_tokens if isinstance(stage, CachedStage) else None
+    whole = footprint.fixed + footprint.per_stream * (stage.max_concurrency or 0) + footprint.per_token * (tokens or 0)
+    return whole // stage.gpus

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import yaml
@@ -12,6 +12,7 @@ from omni_serve.text.files import read_text
 
 Name = Annotated[str, msgspec.Meta(pattern=r"^[a-z][a-z0-9_]{0,31}$")]
 Count = Annotated[int, msgspec.Meta(ge=1)]
+T = TypeVar("T")
 REQUEST = "request"
 _RESERVED = (REQUEST, "api")
 
@@ -39,7 +40,9 @@ class BatchStage(_Stage, frozen=True, kw_only=True, tag="batch"):
     pass
 
 
-class VllmStage(_Stage, frozen=True, kw_only=True, tag="vllm"):
+class CachedStage(_Stage, frozen=True, kw_only=True):
+    """A stage with a vLLM engine and its KV cache."""
+
     max_context: Annotated[int, msgspec.Meta(ge=32)] = 8192
     max_step_tokens: Annotated[int, msgspec.Meta(ge=16)] = 1024
     kv_cache_tokens: Count | None = None
@@ -50,12 +53,28 @@ class VllmStage(_Stage, frozen=True, kw_only=True, tag="vllm"):
             raise ValueError(f"kv_cache_tokens must be at least max_context ({self.max_context})")
 
 
-Stage = BatchStage | VllmStage
+class VllmStage(CachedStage, frozen=True, kw_only=True, tag="vllm"):
+    pass
+
+
+class TextStage(CachedStage, frozen=True, kw_only=True, tag="vllm-text"):
+    tensor_parallel: Count = 1
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    chat_template: str | None = None
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor_parallel
+
+
+Stage = BatchStage | VllmStage | TextStage
 
 
 class PipelineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     version: Literal[1]
-    adapter: str
+    adapter: str | list[str]
+    """One for each chain."""
     model: str | None = None
     memory_share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     """Of each device's memory, the most to plan for."""
@@ -72,6 +91,12 @@ class PipelineConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
                 raise ValueError(f"stages form chains, so the input of '{stage.name}' must be '{previous}'")
             previous = stage.name
             taken.add(stage.name)
+        if len(self.adapters) != len(self.chains):
+            raise ValueError(f"{len(self.chains)} stages have the input '{REQUEST}', and each needs an adapter")
+
+    @property
+    def adapters(self) -> list[str]:
+        return [self.adapter] if isinstance(self.adapter, str) else self.adapter
 
     @property
     def chains(self) -> dict[str, list[Stage]]:
@@ -96,15 +121,18 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> PipelineConfig:
+def read_yaml(path: Path, shape: type[T]) -> T:
     try:
-        config = msgspec.convert(yaml.load(read_text(path), _UniqueKeyLoader), PipelineConfig)
+        return msgspec.convert(yaml.load(read_text(path), _UniqueKeyLoader), shape)
     except (yaml.YAMLError, msgspec.ValidationError) as error:
         raise StartupError(f"The stage config {path} is not valid: {error}") from None
-    return _override(config, overrides)
 
 
-def _override(config: PipelineConfig, overrides: Sequence[str]) -> PipelineConfig:
+def load_config(path: Path, overrides: Sequence[str] = ()) -> PipelineConfig:
+    return overridden(read_yaml(path, PipelineConfig), overrides)
+
+
+def overridden(config: PipelineConfig, overrides: Sequence[str]) -> PipelineConfig:
     document = msgspec.to_builtins(config)
     stages = {stage["name"]: stage for stage in document["stages"]}
     for override in overrides:

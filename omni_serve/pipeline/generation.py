@@ -17,23 +17,26 @@ class Generation:
         self.request_id, self.chain = request_id, chain
         self.end: End | None = None
         """Set once the last stage has finished, which may be before its output has been read."""
-        self.on_aside: Callable[[Payload], None] = lambda payload: None
-        self.settled = asyncio.Event()
-        """Set when no stage works on it any more."""
+        self.on_aside: Callable[[Payload], None] | None = None
+        """Without it, asides are iterated over with the output."""
+        self._closed = False
         self._send, self._forget = send, forget
         self._inbox: asyncio.Queue[Chunk | Failed] = asyncio.Queue()
 
     def feed(self, payload: Payload | None, *, last: bool) -> None:
-        if not self.settled.is_set():
+        if not self._closed:
             self._send(Chunk(self.request_id, payload, End() if last else None))
 
     def skip(self, seconds: float) -> None:
-        if not self.settled.is_set():
+        if not self._closed:
             self._send(Skipped(self.request_id, seconds))
 
     def receive(self, message: Chunk | Aside | Failed) -> None:
         if isinstance(message, Aside):
-            self.on_aside(message.payload)
+            if self.on_aside is None:
+                self._inbox.put_nowait(Chunk(self.request_id, message.payload))
+            else:
+                self.on_aside(message.payload)
             return
         self._inbox.put_nowait(message)
         if isinstance(message, Failed) or message.end is not None:
@@ -41,8 +44,8 @@ class Generation:
             self.close()
 
     def close(self) -> None:
-        if not self.settled.is_set():
-            self.settled.set()
+        if not self._closed:
+            self._closed = True
             self._forget()
             self._send(Cancel(self.request_id))  # Also after the end: an earlier stage may still await input.
 

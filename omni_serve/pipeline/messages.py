@@ -98,14 +98,18 @@ class Report(_Message, frozen=True):
     stats: StageStats
 
 
-class Loaded(_Message, frozen=True):
-    """A worker is ready. `config` has the limits that it worked out for its device."""
+class Budgeted(_Message, frozen=True):
+    """`config` has the limits that a worker worked out for its device."""
 
     config: PipelineConfig
+
+
+class Loaded(_Message, frozen=True):
+    pass
 
 
 class LoadFailed(_Message, frozen=True):
     reason: str
 
 
-Message = Open | Skipped | Chunk | Aside | Cancel | Failed | Report | Loaded | LoadFailed
+Message = Open | Skipped | Chunk | Aside | Cancel | Failed | Report | Budgeted | Loaded | LoadFailed

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import zmq
 
@@ -20,6 +21,7 @@ from omni_serve.pipeline.launch import Launch
 from omni_serve.pipeline.messages import (
     API,
     Aside,
+    Budgeted,
     Cancel,
     Chunk,
     Failed,
@@ -63,18 +65,25 @@ class Pipeline:
         self._inbox_fd = int(self._mailbox.inbox.getsockopt(zmq.FD))
 
     async def start(self) -> None:
-        """A device's first worker budgets it, before anything is on it. The others then load together."""
+        """A device's first worker budgets it, before anything is on it. Then all load together."""
         asyncio.get_running_loop().add_reader(self._inbox_fd, self._receive)
         self._receive()  # The descriptor signals only changes after a first look.
         first: dict[str | None, str] = {}
         for process, stages in processes(self.config).items():
             first.setdefault(stages[0].device, process)
+        loading = []
         for process in first.values():
-            if problem := await self._load(process, budgeted=False):
-                raise StartupError(problem)
-        others = [process for process in processes(self.config) if process not in first.values()]
-        for problem in await asyncio.gather(*(self._load(process, budgeted=True) for process in others)):
-            if problem:
+            self._budgeted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            loading.append(await self._load(process, budgeted=False))
+            awaited: list[asyncio.Future[Any]] = [self._budgeted, loading[-1]]
+            await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
+            if not self._budgeted.done():
+                raise StartupError(loading[-1].result())
+        loading += [
+            await self._load(name, budgeted=True) for name in processes(self.config) if name not in first.values()
+        ]
+        for outcome in asyncio.as_completed(loading):
+            if problem := await outcome:
                 raise StartupError(problem)
 
     async def supervise(self) -> None:
@@ -92,7 +101,7 @@ class Pipeline:
                 await asyncio.sleep(_BACK_OFF_SECONDS[failures[process]])
                 failures[process] += 1
                 self.restarts[process] += 1
-                if problem := await self._load(process, budgeted=True):
+                if problem := await (await self._load(process, budgeted=True)):
                     self._supervisor.kill(process, problem)
         finally:
             watchdog.cancel()
@@ -119,13 +128,13 @@ class Pipeline:
         for request_id, generation in list(self._generations.items()):
             generation.receive(Failed(request_id, reason))
 
-    async def _load(self, process: str, budgeted: bool) -> str | None:
-        """Start a worker and wait for it. Returns why it failed, if it did."""
+    async def _load(self, process: str, budgeted: bool) -> asyncio.Future[str | None]:
+        """Start a worker. The future ends when it has loaded, or with why it failed."""
         stages = processes(self.config)[process]
         launch = Launch(process, str(self._sockets), self.config, self._networks, budgeted, logs_are_json())
         self._loading[process] = outcome = asyncio.get_running_loop().create_future()
         await self._supervisor.spawn(launch, str(stages[0].device), max(stage.gpus for stage in stages))
-        return await outcome
+        return outcome
 
     def _send(self, stage: Stage, message: Message) -> None:
         self._mailbox.post(str(stage.process), stage.name, message)
@@ -138,8 +147,11 @@ class Pipeline:
                     generation.receive(message)
             elif isinstance(message, Report):
                 self.stats[message.stage], self._silent_ticks[message.stage] = message.stats, 0
+            elif isinstance(message, Budgeted):
+                self.config = message.config
+                self._budgeted.set_result(None)
             elif isinstance(message, Loaded) and sender in self._loading:
-                self.config, self._loaded_at[sender] = message.config, time.monotonic()
+                self._loaded_at[sender] = time.monotonic()
                 self.down.pop(sender, None)
                 self._settle_loading(sender, None)
             elif isinstance(message, LoadFailed):

@@ -7,7 +7,7 @@ from functools import cache
 from msgspec.structs import replace
 
 from omni_serve.errors import StartupError
-from omni_serve.pipeline.config import PipelineConfig, Stage, VllmStage
+from omni_serve.pipeline.config import CachedStage, PipelineConfig, Stage, TextStage
 
 
 @cache
@@ -22,19 +22,21 @@ def gpu_count() -> int:
 
 
 def place(config: PipelineConfig, gpus: int) -> PipelineConfig:
-    """Fill in `device` and `process`. By default the stages of a device share one process."""
+    """Fill in `device` and `process`. By default the stages of a device share one process, but for text stages."""
     stages: list[Stage] = []
     for stage in config.stages:
         device = stage.device or ("cuda" if gpus else "cpu")
         device = "cuda:0" if device == "cuda" else device
-        if device != "cpu" and _gpu_index(device) >= gpus:
-            raise StartupError(f"The stage '{stage.name}' asks for {device}, but {gpus} CUDA GPUs are visible.")
-        stages.append(replace(stage, device=device, process=stage.process or device.replace(":", "")))
+        if stage.gpus > 1 if device == "cpu" else _gpu_index(device) + stage.gpus > gpus:
+            asked = device if stage.gpus == 1 else f"{stage.gpus} GPUs from {device} on"
+            raise StartupError(f"The stage '{stage.name}' asks for {asked}, but {gpus} CUDA GPUs are visible.")
+        shared = stage.name if isinstance(stage, TextStage) else device.replace(":", "")
+        stages.append(replace(stage, device=device, process=stage.process or shared))
     placed = config.with_stages(stages)
     for process, members in processes(placed).items():
         if len({stage.device for stage in members}) > 1:
             raise StartupError(f"The stages of the process '{process}' must be on one device.")
-        if sum(isinstance(stage, VllmStage) for stage in members) > 1:
+        if sum(isinstance(stage, CachedStage) for stage in members) > 1:
             raise StartupError(f"The process '{process}' can hold one vllm stage. Give the other its own `process`.")
     return placed
 

@@ -36,6 +36,10 @@ class Footprint:
     fixed: int
     per_stream: int = 0
     per_token: int = 0  # of KV cache
+    tokens_per_stream: int = 256
+    """KV cache to plan for each stream: here, 20 seconds of speech. Longer streams borrow from shorter ones."""
+    most_streams: int = 512
+    """Beyond this many, more memory buys no more throughput."""
 
 
 class Engine(Protocol):

@@ -17,11 +17,12 @@ import msgspec
 from omni_serve.errors import StartupError
 from omni_serve.logs import set_up_logging
 from omni_serve.pipeline.budget import Device, budget
-from omni_serve.pipeline.config import BatchStage, PipelineConfig, VllmStage
+from omni_serve.pipeline.config import BatchStage, PipelineConfig, TextStage, VllmStage
 from omni_serve.pipeline.launch import Launch
 from omni_serve.pipeline.messages import (
     API,
     Aside,
+    Budgeted,
     Cancel,
     Chunk,
     Failed,
@@ -41,6 +42,7 @@ log = logging.getLogger(__name__)
 _ENGINES = {
     BatchStage: "omni_serve.engines.batch.engine:BatchEngine",
     VllmStage: "omni_serve.engines.vllm.start:start_engine",
+    TextStage: "omni_serve.engines.vllm.start:start_text_engine",
 }
 _REPORT_EVERY = 0.25
 _IDLE_REPORT_MS = 500
@@ -126,8 +128,10 @@ def _load(launch: Launch, mailbox: Mailbox) -> Worker:
     if not launch.budgeted:
         device = str(processes(config)[launch.process][0].device)
         config = budget(config, Device.probe(device, config.memory_share), launch.networks)
+        mailbox.post(API, launch.process, Budgeted(config))
+        mailbox.flush()
     worker = Worker(config, launch, mailbox)
-    mailbox.post(API, launch.process, Loaded(config))
+    mailbox.post(API, launch.process, Loaded())
     return worker
 
 

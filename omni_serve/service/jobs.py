@@ -5,7 +5,6 @@ import logging
 import re
 import time
 import uuid
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,10 +13,10 @@ from typing import Any
 from omni_serve.errors import GenerationError, InvalidRequestError, OverloadedError, UnavailableError
 from omni_serve.pipeline.messages import Progress
 from omni_serve.service.metrics import Metrics
+from omni_serve.service.shelf import Shelf
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED = 4096
 _CALLER_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
@@ -37,6 +36,12 @@ class Job:
     seed: int | None = None
     progress: Progress | None = None
     details: dict[str, str] = field(default_factory=dict)
+    generations: int = 0
+
+    def next_id(self) -> str:
+        """For its next way through a chain."""
+        self.generations += 1
+        return f"{self.id}-{self.generations}"
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -51,13 +56,12 @@ class Job:
 
 
 class Ledger:
-    def __init__(self, metrics: Metrics) -> None:
-        self._metrics = metrics
+    def __init__(self, metrics: Metrics, finished: Shelf) -> None:
+        self._metrics, self._finished = metrics, finished
         self._running: dict[str, Job] = {}
-        self._finished: OrderedDict[str, Job] = OrderedDict()
 
-    def find(self, id_: str) -> Job | None:
-        return self._running.get(id_) or self._finished.get(id_)
+    async def describe(self, id_: str) -> dict[str, Any] | None:
+        return self._running[id_].describe() if id_ in self._running else await self._finished.get(id_)
 
     async def all_delivered(self) -> None:
         while self._running:
@@ -79,10 +83,7 @@ class Ledger:
             for name in names:
                 if self._running.get(name) is job:
                     del self._running[name]
-                self._finished[name] = job
-                self._finished.move_to_end(name)
-            while len(self._finished) > _REMEMBERED:
-                self._finished.popitem(last=False)
+                self._finished.put(name, job.describe())
             self._report(job, cause)
 
     def _report(self, job: Job, cause: str) -> None:

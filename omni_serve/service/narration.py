@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from omni_serve.audio.rendering import Renderer
 from omni_serve.audio.silence import SilenceTrimmer
 from omni_serve.errors import GenerationError
 from omni_serve.pipeline.generation import Generation
-from omni_serve.pipeline.messages import Audio, Progress
+from omni_serve.pipeline.messages import Audio, End, Progress
 from omni_serve.pipeline.pacing import FIRST_CHUNK, Playback
 from omni_serve.pipeline.payload import Payload
+from omni_serve.service.audience import Audience
 from omni_serve.service.jobs import Job
 from omni_serve.service.metrics import Metrics
 from omni_serve.service.text_feed import TextFeed
@@ -24,7 +25,6 @@ from omni_serve.speech.request import SpeechOptions
 from omni_serve.text.splitter import Pause, Words
 
 _SEGMENTS_HELD = 2
-_NOTICEABLE_WAIT = 0.005
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,13 +59,10 @@ class Narration:
         self.frames = 0
         self._studio, self._rate = studio, studio.abilities.sample_rate
         first_chunk = (options.initial_codec_chunk_frames or 0) * (studio.abilities.frame_seconds or 0) or FIRST_CHUNK
-        self._playback = Playback(job.arrived_at, live, None, options.speed, first_chunk)
+        self._audience = Audience(job, Playback(job.arrived_at, live, None, options.speed, first_chunk), studio.metrics)
         self._trimmer = SilenceTrimmer(self._rate) if plan.trims_silence else None
         self._events: asyncio.Queue[Event | None] = asyncio.Queue()
         self._room = asyncio.Semaphore(_SEGMENTS_HELD)
-        self._segments = 0
-        self._waited = False
-        """For text or for the reader, since the last audio. A gap is then not the server's."""
         job.seed = plan.seed
 
     @property
@@ -101,7 +98,7 @@ class Narration:
                     if piece is None:
                         return
                     await self._room.acquire()
-                    self._note_wait(began)
+                    self._audience.waited_since(began)
                     if isinstance(piece, Pause):
                         self._pause(piece.seconds)
                     elif not await self._speak(piece):
@@ -109,10 +106,6 @@ class Narration:
                         return
         finally:
             self._events.put_nowait(None)
-
-    def _note_wait(self, began: float) -> None:
-        if (now := time.monotonic()) - began > _NOTICEABLE_WAIT:
-            self._waited, self._playback = True, replace(self._playback, waiting_since=now)
 
     def _pause(self, seconds: float) -> None:
         self._events.put_nowait(SegmentStart(""))
@@ -129,36 +122,41 @@ class Narration:
             words = await self.text.more()
             said.append(words.text)
         if len(said) > 1:
-            self._note_wait(began)
-        self._segments += 1
+            self._audience.waited_since(began)
         began, seconds_before = time.monotonic(), self.job.audio_seconds
-        generation = self._studio.generate(f"{self.job.id}-{self._segments}", self._playback)
+        self._events.put_nowait(SegmentStart("".join(said).strip()))
+        end, cut_short = await self._generate(payload, None if words.last else said)
+        while (payload := self.plan.follow_up(end)) is not None:
+            end, _ = await self._generate(payload, None)
+        if self._trimmer is not None:
+            held, self._trimmer = self._trimmer.held, None
+            self._emit(held)
+        if not self.job.audio_seconds:
+            raise GenerationError("The model made no audio.")
+        if words.last and (seconds := self.job.audio_seconds - seconds_before):
+            self._studio.metrics.real_time_factor.observe((time.monotonic() - began) / seconds)
+        self.frames += end.output_tokens
+        self.job.progress = self.text.progress
+        self.job.truncated |= end.truncated
+        self._events.put_nowait(SegmentEnd("".join(said).strip(), end.truncated))
+        return not cut_short
+
+    async def _generate(self, payload: Payload, unfinished: list[str] | None) -> tuple[End, bool]:
+        """An `unfinished` segment's other parts are fed as they come. Also returns whether some never were."""
+        generation = self._studio.generate(self.job.next_id(), self._audience.playback)
         generation.on_aside = self._note
-        generation.feed(payload, last=words.last)
-        feeder = None if words.last else asyncio.create_task(self._feed(generation, said))
+        generation.feed(payload, last=unfinished is None)
+        feeder = None if unfinished is None else asyncio.create_task(self._feed(generation, unfinished))
         try:
-            self._events.put_nowait(SegmentStart("".join(said).strip()))
             async for output in generation:
-                self._waited |= feeder is not None
+                self._audience.excused |= feeder is not None
                 self._hear(Audio.unpack(output).samples, generation)
-            cut_short = feeder is not None and not feeder.done()
+            assert generation.end is not None
+            return generation.end, feeder is not None and not feeder.done()
         finally:
             generation.close()
             if feeder is not None:
                 feeder.cancel()
-        if self._trimmer is not None:
-            held, self._trimmer = self._trimmer.held, None
-            self._emit(held)
-        assert generation.end is not None
-        if not self.job.audio_seconds:
-            raise GenerationError("The model made no audio.")
-        if feeder is None and (seconds := self.job.audio_seconds - seconds_before):
-            self._studio.metrics.real_time_factor.observe((time.monotonic() - began) / seconds)
-        self.frames += generation.end.output_tokens
-        self.job.progress = self.text.progress
-        self.job.truncated |= generation.end.truncated
-        self._events.put_nowait(SegmentEnd("".join(said).strip(), generation.end.truncated))
-        return not cut_short
 
     async def _feed(self, generation: Generation, said: list[str]) -> None:
         while True:
@@ -183,18 +181,9 @@ class Narration:
         self._emit(samples)
 
     def _emit(self, samples: Samples) -> None:
-        if not len(samples):
-            return
-        now, playback, metrics = time.monotonic(), self._playback, self._studio.metrics
-        if playback.live and playback.runs_out_at is None:
-            metrics.first_audio.observe(now - playback.waiting_since)
-        elif playback.live and playback.runs_out_at and now > playback.runs_out_at and not self._waited:
-            metrics.gaps.observe(now - playback.runs_out_at)
-        seconds = len(samples) / self._rate
-        self._playback, self._waited = playback.after_sending(seconds, now), False
-        self.job.audio_seconds += seconds
-        metrics.audio_seconds.inc(seconds)
-        self._events.put_nowait(samples)
+        if len(samples):
+            self._audience.hears(len(samples) / self._rate)
+            self._events.put_nowait(samples)
 
 
 async def rendered(events: AsyncIterator[Event], renderer: Renderer) -> AsyncIterator[tuple[bytes, float]]:

@@ -1,39 +1,56 @@
-"""A deployment that is running: its pipeline, its queue and its records."""
+"""A deployment that is running: its pipeline, its queue, its records and whichever models it has."""
 
 import time
-from contextlib import nullcontext
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
 
+from omni_serve.chat.adapter import ChatAdapter, TranscriptionAdapter
 from omni_serve.deployment import Deployment
 from omni_serve.errors import GenerationError, InvalidRequestError, StartupError, UnavailableError
 from omni_serve.pipeline.pipeline import Pipeline
 from omni_serve.service.admission import Admission
-from omni_serve.service.jobs import Job, Ledger
+from omni_serve.service.jobs import Ledger
 from omni_serve.service.metrics import Metrics
-from omni_serve.service.narration import Studio
+from omni_serve.service.models import Models
 from omni_serve.service.settings import Settings
+from omni_serve.service.shelf import Shelf
 from omni_serve.service.speaker import Speaker
+from omni_serve.speech.adapter import SpeechAdapter
 
-OPENAI_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts", "gpt-4o-mini-tts-2025-12-15")
+_OPENAI_MODELS = {
+    SpeechAdapter: ("tts-1", "tts-1-hd", "gpt-4o-mini-tts", "gpt-4o-mini-tts-2025-12-15"),
+    ChatAdapter: ("gpt-audio", "gpt-audio-mini", "gpt-4o-audio-preview", "gpt-4o-mini-audio-preview"),
+    TranscriptionAdapter: ("whisper-1", "gpt-4o-transcribe", "gpt-4o-mini-transcribe"),
+}
+_KINDS = ("speech", "live", "batch", "voice", "chat", "transcription")
 
 
 class Service:
-    def __init__(self, deployment: Deployment, settings: Settings) -> None:
-        self.name, self.settings = settings.name or deployment.name, settings
+    def __init__(self, deployment: Deployment, settings: Settings, shelf: Callable[[str, int], Shelf] = Shelf) -> None:
+        self.name, self.settings, self._deployment = settings.name or deployment.name, settings, deployment
+        served = [names for kind, names in _OPENAI_MODELS.items() if deployment.adapter(kind)]
+        self.names = list(dict.fromkeys([self.name, *(name for names in served for name in names)]))
         self.created = int(time.time())
         self.pipeline = Pipeline(deployment.config, deployment.networks, settings.hang_seconds)
         self.admission = Admission()
-        self.metrics = Metrics(self.pipeline, self.admission, ["speech", "live", "batch", "voice"])
-        self.ledger = Ledger(self.metrics)
-        generate = partial(self.pipeline.generate, deployment.config.stages[0].name)
-        self._studio = Studio(deployment.adapter.abilities, generate, self.metrics)
-        self.speaker = Speaker(deployment.adapter, self._studio, settings)
+        self.metrics = Metrics(self.pipeline, self.admission, _KINDS)
+        self.ledger = Ledger(self.metrics, shelf("requests", 4096))
+        self.models = Models(deployment, self.pipeline, self.metrics, settings, shelf("replies", 16_384))
+
+    @property
+    def speaker(self) -> Speaker:
+        if self.models.speaker is None:
+            raise self.lacks("speak a given text")
+        return self.models.speaker
+
+    def lacks(self, ability: str) -> InvalidRequestError:
+        message = f"The `model` served here, {self.name}, cannot {ability}. GET /v1/models says what it can do."
+        return InvalidRequestError("model", message, "unsupported_model")
 
     async def start(self) -> None:
         await self.pipeline.start()
+        unrecorded = Metrics(self.pipeline, self.admission, [])
         try:
-            await self._warm_up()
+            await Models(self._deployment, self.pipeline, unrecorded, self.settings, Shelf("replies", 1)).warm_up()
         except (GenerationError, InvalidRequestError, UnavailableError) as error:
             raise StartupError(f"The warm-up request failed. {error}") from None
         slots = min(stage.max_concurrency or 1 for stage in self.pipeline.config.stages)
@@ -50,14 +67,6 @@ class Service:
             raise UnavailableError(self.admission.refusal)
 
     def check_model(self, name: str | None) -> None:
-        if name is not None and name != self.name and name not in OPENAI_MODELS:
-            message = f"The `model` '{name}' is not served here. Use '{self.name}' or an alias such as tts-1."
+        if name is not None and name not in self.names:
+            message = f"The `model` '{name}' is not served here. Use one of {', '.join(self.names)}."
             raise InvalidRequestError("model", message, "model_not_found", status=404)
-
-    async def _warm_up(self) -> None:
-        unrecorded = replace(self._studio, metrics=Metrics(self.pipeline, self.admission, []))
-        speaker = Speaker(self.speaker.adapter, unrecorded, self.settings)
-        narration = await speaker.narrate(Job("speech"), speaker.adapter.warm_up_request())
-        async with narration.run(nullcontext()) as events:
-            async for _ in events:
-                pass

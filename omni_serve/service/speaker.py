@@ -13,13 +13,21 @@ from omni_serve.service.likenesses import Likenesses
 from omni_serve.service.narration import Narration, Studio
 from omni_serve.service.settings import Settings
 from omni_serve.service.text_feed import TextFeed
-from omni_serve.speech.adapter import Plan, SpeechAdapter
+from omni_serve.speech.adapter import Abilities, Plan, SpeechAdapter
 from omni_serve.speech.request import DEFAULT_VOICE, SpeechOptions, SpeechRequest
 from omni_serve.text.pauses import check_pauses
 from omni_serve.text.splitter import Granularity, Splitter
 from omni_serve.voices.store import Voice
 
 _SAMPLE_TEXT = "Hello, it is good to meet you. This is how I sound when I read a few calm sentences aloud."
+
+
+def renderer_for(abilities: Abilities, options: SpeechOptions) -> Renderer:
+    native = SPEECH_RATE if abilities.kind == "speech" else abilities.sample_rate
+    rate = options.sample_rate or (8_000 if options.response_format == "mulaw" else native)
+    return Renderer(
+        abilities.sample_rate, AudioFormat(options.response_format, rate, abilities.channels), options.speed
+    )
 
 
 class Speaker:
@@ -31,10 +39,7 @@ class Speaker:
         return self.abilities.kind == "speech" and options.stream is not False
 
     def renderer(self, options: SpeechOptions) -> Renderer:
-        native = SPEECH_RATE if self.abilities.kind == "speech" else self.abilities.sample_rate
-        rate = options.sample_rate or (8_000 if options.response_format == "mulaw" else native)
-        audio_format = AudioFormat(options.response_format, rate, self.abilities.channels)
-        return Renderer(self.abilities.sample_rate, audio_format, options.speed)
+        return renderer_for(self.abilities, options)
 
     async def narrate(self, job: Job, request: SpeechRequest) -> Narration:
         """For a whole text."""

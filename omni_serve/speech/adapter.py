@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omni_serve.audio.clips import Clip, ClipLimits
+from omni_serve.pipeline.messages import End
 from omni_serve.pipeline.payload import Payload
 from omni_serve.speech.request import SpeechOptions, SpeechRequest
 from omni_serve.text.splitter import LONGEST_SEGMENT, Words
@@ -64,6 +65,10 @@ class Plan(ABC):
     def note(self, aside: Payload) -> dict[str, str]:
         """Take what a stage sent back. The result is shown to the caller."""
         return {}
+
+    def follow_up(self, end: End) -> Payload | None:
+        """A generation has ended. If it was only a draft, this is the input of the one that uses it."""
+        return None
 
     def keepsake(self) -> dict[str, Any] | None:
         """What a later request needs to speak in the voice that this one made up, as JSON."""

@@ -27,7 +27,7 @@ _MODEL_FIELDS = (
 class SpeechOptions(BaseModel):
     """Everything but the text. Unknown fields are ignored."""
 
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, frozen=True, extra="allow", allow_inf_nan=False)
 
     model: Annotated[str, Field(max_length=1024)] | None = None
     voice: Annotated[str, Field(max_length=256, validation_alias=AliasChoices("voice", "speaker"))] = DEFAULT_VOICE

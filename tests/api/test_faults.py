@@ -33,16 +33,6 @@ def works(server):
     return np.array_equal(server.speak({"input": "one two"}), sound("one two"))
 
 
-def raw_request(server, body):
-    connection = socket.socket()
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    connection.connect(("127.0.0.1", server.port))
-    connection.settimeout(60)
-    data = json.dumps(body).encode()
-    connection.sendall(b"POST /v1/audio/speech HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(data), data))
-    return connection
-
-
 def in_flight(server, count):
     eventually(lambda: server.metrics()["requests_in_flight", None] == count, f"{count} requests in flight", 20)
 
@@ -72,7 +62,7 @@ def test_a_failing_request_fails_alone_and_never_looks_finished(puppet_server):
 @pytest.mark.parametrize("stream", [True, False])
 def test_hanging_up_stops_every_stage(strict, stream):
     before = strict.wait_until_idle()
-    with raw_request(strict, LONG | {"stream": stream, "response_format": "pcm"}):
+    with strict.hanging_request(LONG | {"stream": stream, "response_format": "pcm"}):
         eventually(lambda: strict.metrics()["requests_running", "voice"], "the work to start")
     after = strict.wait_until_idle()
     assert after["requests_total", "cancelled"] == before["requests_total", "cancelled"] + 1
@@ -81,7 +71,9 @@ def test_hanging_up_stops_every_stage(strict, stream):
 
 def test_a_caller_who_stops_reading_is_paused_then_dropped(strict):
     before = strict.wait_until_idle()
-    with raw_request(strict, {"input": "word " * 20_000, "response_format": "pcm", "sample_rate": 48_000}) as stalled:
+    with strict.hanging_request(
+        {"input": "word " * 20_000, "response_format": "pcm", "sample_rate": 48_000}
+    ) as stalled:
         eventually(lambda: strict.count("stalled") > before["requests_total", "stalled"], "the drop", 60)
         assert not b"".join(iter(lambda: stalled.recv(2**16), b"")).endswith(b"0\r\n\r\n")
     made = strict.wait_until_idle()["audio_seconds_total", None] - before["audio_seconds_total", None]
@@ -144,7 +136,9 @@ def test_pause_waits_or_aborts_and_new_requests_wait_for_resume(strict):
 
 
 def test_logs_are_json_with_request_ids_and_without_callers_text(strict):
-    strict.http.post("/v1/audio/speech", json={"input": "sesame fail"}, headers={"x-request-id": "mine-1"})
+    strict.http.post(
+        "/v1/audio/speech", json={"input": "sesame fail", "stream": False}, headers={"x-request-id": "mine-1"}
+    )
     strict.post({"input": 'sesame <break sesame="1"/>'})
     strict.post({"input": "sesame", "model": "sesame"})
     lines = [json.loads(line) for line in strict.log.splitlines()]
@@ -230,7 +224,7 @@ def test_the_drain_has_an_end(tmp_path):
 def test_no_process_outlives_a_killed_server(tmp_path):
     with Server.puppet(tmp_path, *APART) as server:
         workers = server.wait_until_ready().workers
-        with raw_request(server, {"input": "hang"}):
+        with server.hanging_request({"input": "hang"}):
             in_flight(server, 1)
             server.process.send_signal(signal.SIGKILL)
         assert len(workers) == 2

@@ -50,7 +50,7 @@ def test_the_first_audio_leaves_while_the_rest_is_being_made(puppet_server):
 
 
 def test_the_longest_text_arrives_whole_and_in_order_and_is_never_held(puppet_server):
-    text = " ".join(f"Sentence-number-{n:05}-of-a-very-long-book-is-here." for n in range(2000))
+    text = " ".join(f"Sentence-number-{n:05}-of-a-very-long-book-is-here." for n in range(1960))
     assert len(text) > 99_900
     assert np.array_equal(puppet_server.speak({"input": text}), sound(text))
     # A hundred minutes are 288 MB.

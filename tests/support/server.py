@@ -1,5 +1,6 @@
 """A real `omni-serve` process for tests."""
 
+import json
 import os
 import socket
 import subprocess
@@ -58,10 +59,12 @@ class Server:
 
     @classmethod
     def tapped(cls, folder, checkpoint, shipped, *settings, **options):
-        """A shipped stage config, with a tap after the talker."""
+        """A shipped stage config, with a tap after its vllm stage."""
         config = yaml.safe_load(shipped_configs()[shipped].read_text())
-        config["stages"].insert(-1, {"name": "tap", "engine": "batch", "network": "tap.tap", "input": "talker"})
-        config["stages"][-1]["input"] = "tap"
+        stages = config["stages"]
+        at = 1 + [stage["engine"] for stage in stages].index("vllm")
+        stages.insert(at, {"name": "tap", "engine": "batch", "network": "tap.tap", "input": stages[at]["input"]})
+        stages[at + 1]["input"] = "tap"
         (folder / "stages.yaml").write_text(yaml.safe_dump(config))
         overrides = [part for setting in settings for part in ("--set", setting)]
         return cls(folder, "serve", checkpoint, "--stage-config", folder / "stages.yaml", *overrides, **options)
@@ -88,6 +91,16 @@ class Server:
 
     def stream(self, body):
         return self.http.stream("POST", "/v1/audio/speech", json={"response_format": "pcm"} | body)
+
+    def hanging_request(self, body, path="/v1/audio/speech", request_id="none"):
+        """A connection that has sent a request and reads nothing. Closing it hangs up."""
+        connection, data = socket.socket(), json.dumps(body).encode()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", self.port))
+        head = f"POST {path} HTTP/1.1\r\nx-request-id: {request_id}\r\ncontent-length: {len(data)}\r\n\r\n"
+        connection.sendall(head.encode() + data)
+        return connection
 
     def count(self, outcome):
         return self.metrics()["requests_total", outcome]

@@ -3,6 +3,7 @@
 import os
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 from omni_serve.engines.batch.network import Output
 from omni_serve.engines.batch.threaded import ItemQueue, ThreadedNetwork
@@ -25,7 +26,9 @@ class Tap(ThreadedNetwork):
 
     def open(self, slot):
         self._streams += 1
-        return ItemQueue(lambda payload, stream=self._streams: [(stream, payload)])
+        return ItemQueue(
+            SimpleNamespace(needs_whole_input=False, split=lambda payload, n=self._streams: [(n, payload)])
+        )
 
     def split(self, payload):
         raise AssertionError("each stream has its own")

@@ -3,6 +3,7 @@
 import { $, guarded } from "./page.js";
 import { call } from "./server.js";
 import { setUpSpeak } from "./speak.js";
+import { setUpTalk } from "./talk.js";
 
 async function connect() {
   let model;
@@ -16,8 +17,21 @@ async function connect() {
   }
   $("key-form").hidden = true;
   $("model").textContent = model.id;
-  await setUpSpeak(model.capabilities.speech);
-  $("speak").hidden = $("command").hidden = false;
+  const { speech, chat } = model.capabilities;
+  if (!speech && !chat) throw new Error("This model only transcribes. Use POST /v1/audio/transcriptions.");
+  if (speech) await setUpSpeak(speech);
+  if (chat) await setUpTalk(chat);
+  document.querySelector("nav").hidden = !(speech && chat);
+  open(chat ? "talk" : "speak");
+}
+
+function open(chosen) {
+  for (const tab of ["speak", "talk"]) {
+    $(tab).hidden = tab !== chosen;
+    $(`${tab}-tab`).ariaPressed = tab === chosen;
+    $(`${tab}-tab`).onclick = () => open(tab);
+  }
+  $("command").hidden = chosen !== "speak";
 }
 
 $("key-form").onsubmit = guarded(connect);

@@ -23,6 +23,7 @@ class _Stream:
     playback: Playback
     unread: list[Payload] = field(default_factory=list)
     end: End | None = None
+    closed: bool = False
     slot: int | None = None
     session: Session | None = None
 
@@ -117,6 +118,9 @@ class BatchEngine:
                 stream.session = self._network.open(stream.slot)
             while stream.unread:
                 stream.session.feed(stream.unread.pop(0))
+            if stream.end and not stream.closed:
+                stream.closed = True
+                stream.session.close()
         except Exception as error:  # The request boundary: this request's input is at fault.
             self._fail(stream, error)
             return None
@@ -126,7 +130,8 @@ class BatchEngine:
         if isinstance(outcome, Exception):
             self._fail(stream, outcome)
             return
-        drained = not (stream.unread or (stream.session and stream.session.pending))
+        unseen = stream.unread or (stream.end and not stream.closed)
+        drained = not (unseen or (stream.session and stream.session.pending))
         end = stream.end if drained else None
         if drained:
             del self._due[stream.request_id]

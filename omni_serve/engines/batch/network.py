@@ -29,6 +29,9 @@ class Session(Protocol):
 
     def feed(self, payload: Payload) -> None: ...
 
+    def close(self) -> None:
+        """No more input will come."""
+
     @property
     def pending(self) -> int:
         """How many items (frames, sentences, ...) could run now."""

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
+
+import numpy as np
 
 from omni_serve.engines.batch.network import Outcome, Output, Running
 from omni_serve.pipeline.payload import Payload
@@ -13,12 +15,20 @@ Item = TypeVar("Item")
 
 
 class ItemQueue(Generic[Item]):
-    def __init__(self, split: Callable[[Payload], Iterable[Item]]) -> None:
-        self._split = split
+    def __init__(self, network: "ThreadedNetwork[Item]") -> None:
+        self._network = network
+        self._held: list[Payload] = []
         self.items: deque[Item] = deque()
 
     def feed(self, payload: Payload) -> None:
-        self.items.extend(self._split(payload))
+        if self._network.needs_whole_input:
+            self._held.append(payload)
+        else:
+            self.items.extend(self._network.split(payload))
+
+    def close(self) -> None:
+        if self._held:
+            self.items.extend(self._network.split(_joined(self._held)))
 
     @property
     def pending(self) -> int:
@@ -29,6 +39,8 @@ class ThreadedNetwork(ABC, Generic[Item]):
     """Runs on a thread of its own, so that the worker's other stages keep going."""
 
     max_batch = 1
+    needs_whole_input = False
+    """If set, `split` gets one Payload at the end: the tensors of a name joined, and all the information."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
@@ -40,7 +52,7 @@ class ThreadedNetwork(ABC, Generic[Item]):
     def run(self, item: Item) -> Output: ...
 
     def open(self, slot: int) -> ItemQueue[Item]:
-        return ItemQueue(self.split)
+        return ItemQueue(self)
 
     def launch(self, work: Sequence[tuple[ItemQueue[Item], int]]) -> Running:
         ((session, _),) = work
@@ -51,3 +63,9 @@ class ThreadedNetwork(ABC, Generic[Item]):
             return [self.run(item)]
         except Exception as error:  # The request boundary: the engine logs it and fails this request alone.
             return [error]
+
+
+def _joined(payloads: list[Payload]) -> Payload:
+    names = {name for payload in payloads for name in payload.tensors}
+    tensors = {name: np.concatenate([p.tensors[name] for p in payloads if name in p.tensors]) for name in names}
+    return Payload(tensors, {key: value for payload in payloads for key, value in payload.info.items()})

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,12 @@ from omni_serve.engines.vllm.sampler import Drawn
 from omni_serve.engines.vllm.stream import Stream
 from omni_serve.errors import GenerationError
 from omni_serve.pipeline.config import VllmStage
-from omni_serve.pipeline.messages import Aside, Chunk, End, Open, StageStats
+from omni_serve.pipeline.messages import Aside, Chunk, End, Open, Progress, StageStats
 from omni_serve.pipeline.pacing import Capacity, Playback, admit
 from omni_serve.pipeline.stage import Emit, Setting
 
 _STEPS_IN_FLIGHT = 2
 """The host prepares one step while the GPU runs the one before."""
-_EMPTY_STEPS = 4
-"""After this many in a row, whoever could run is waiting for cache that streams without text are holding."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +57,6 @@ class VllmEngine:
         self._feedback.streams = self._running
         self._in_flight: deque[_Step] = deque()
         self._step_began = 0.0
-        self._empty_steps = 0
         self._capacity = Capacity()
         self._counts = _Counts()
 
@@ -67,7 +64,6 @@ class VllmEngine:
         self._opened[message.request_id] = message.playback
 
     def feed(self, chunk: Chunk) -> None:
-        self._empty_steps = 0
         if chunk.payload is None:
             if chunk.end and self._opened.pop(chunk.request_id, None):  # There is nothing to say.
                 self._emit(chunk)
@@ -78,8 +74,10 @@ class VllmEngine:
                 self._feedback.update_text(stream)
             elif playback := self._opened.pop(chunk.request_id, None):
                 job = self._network.read(chunk.payload)
-                if len(job.prompt.rows) + job.max_frames > self._stage.max_context:
-                    raise GenerationError(f"the request is longer than the context of {self._stage.max_context}")
+                room = self._stage.max_context - len(job.prompt.rows)
+                if room < 1:
+                    raise GenerationError(f"the prompt is longer than the context of {self._stage.max_context}")
+                job = replace(job, max_frames=min(job.max_frames, room))  # Reaching it is reported as truncation.
                 block_size = BLOCK_SIZE if self._stage.prefix_caching else None
                 self._waiting[chunk.request_id] = Stream(chunk.request_id, job, playback, block_size)
         except Exception as error:  # The request boundary: this request's input is at fault.
@@ -93,7 +91,6 @@ class VllmEngine:
     def cancel(self, request_id: str) -> None:
         self._opened.pop(request_id, None)
         self._waiting.pop(request_id, None)
-        self._empty_steps = 0
         if self._running.pop(request_id, None) is not None:
             self._core.abort_requests([request_id])
 
@@ -105,9 +102,7 @@ class VllmEngine:
 
     @property
     def busy(self) -> bool:
-        if self._in_flight:
-            return True
-        return self._empty_steps < _EMPTY_STEPS and not all(stream.starved for stream in self._running.values())
+        return bool(self._in_flight) or not all(stream.starved for stream in self._running.values())
 
     def stats(self) -> StageStats:
         return StageStats(
@@ -144,9 +139,7 @@ class VllmEngine:
         output = self._executor.execute_model(schedule)
         if not schedule.total_num_scheduled_tokens:  # The runner has only been told who left.
             self._scheduler.update_from_output(schedule, output)
-            self._empty_steps += not self._in_flight
             return False
-        self._empty_steps = 0
         future = self._executor.sample_tokens(None, non_block=True)
         if not self._feedback.sampler.drawn:
             future.result()  # Raises what the runner raised.
@@ -184,10 +177,14 @@ class VllmEngine:
         if ended or stream.frames_made >= stream.most_frames:
             end = End(truncated=not ended, input_tokens=stream.num_prompt_tokens, output_tokens=stream.frames_made)
             self.cancel(stream.request_id)
-            if stream.job.echo and ended:
+            if stream.job.echo:
                 self._emit(Aside(stream.request_id, self._network.write(stream.codes[: stream.frames_made])))
         elif not (stream.playback.wants_chunk(seconds, now) or stream.must_wait_for_text):
             return
         payload = self._network.write(stream.codes[stream.frames_sent : stream.frames_made]) if seconds else None
+        if stream.job.activity:
+            self._emit(
+                Aside(stream.request_id, Progress(stream.job.activity, stream.frames_made, stream.most_frames).pack())
+            )
         stream.frames_sent, stream.playback = stream.frames_made, stream.playback.after_sending(seconds, now)
-        self._emit(Chunk(stream.request_id, payload, end))
+        self._emit(Chunk(stream.request_id, None if stream.job.draft else payload, end))

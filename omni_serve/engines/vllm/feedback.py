@@ -10,7 +10,7 @@ from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
-from omni_serve.engines.frames import FrameNetwork
+from omni_serve.engines.frames import FrameNetwork, Prompt
 from omni_serve.engines.graphs import upload
 from omni_serve.engines.vllm.sampler import FrameSampler
 from omni_serve.engines.vllm.stream import Stream
@@ -30,7 +30,7 @@ class FrameFeedback(DefaultModelState):
         self.prompt_embeds_state = None
         self.network: FrameNetwork = self.model.network
         self.sampler = FrameSampler(self.network, self.max_num_reqs)
-        self._prefills: dict[int, tuple[NDArray[np.int64], dict[int, NDArray[np.float32]]]] = {}
+        self._prefills: dict[int, tuple[NDArray[np.int64], Prompt]] = {}
         self._slots: dict[str, int] = {}
         self._prompt_lengths = np.zeros(self.max_num_reqs, np.int64)
         self._text_queues = np.zeros((self.max_num_reqs, self.max_model_len), np.int32)
@@ -38,7 +38,8 @@ class FrameFeedback(DefaultModelState):
         # For each token: the slot whose last frame it feeds back, its text row, and its code rows.
         columns = 2 + len(self.network.code_rows)
         self._inputs = torch.zeros(self.max_num_tokens, columns, dtype=torch.int64, device=self.device)
-        self._vector = torch.zeros(self.inputs_embeds_size, dtype=torch.float32, device=self.device)
+        self._vectors = torch.zeros_like(self.inputs_embeds, dtype=torch.float32)
+        self._places = torch.zeros(self.max_num_tokens, 3, dtype=torch.int64, device=self.device)
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         """A stream takes a slot: at its start, and again after each preemption."""
@@ -46,7 +47,7 @@ class FrameFeedback(DefaultModelState):
         prompt, codes = stream.job.prompt, stream.codes[: stream.frames_made]
         rows = prompt.extended(stream.text.rows, codes + self.network.code_rows) if len(codes) else prompt.rows
         assert len(rows) == len(new_req_data.prefill_token_ids), "vLLM and the engine disagree on a stream's length"
-        self._prefills[req_index] = rows, prompt.vectors
+        self._prefills[req_index] = rows, prompt
         self._prompt_lengths[req_index] = len(prompt.rows)
         self._slots[stream.request_id] = req_index
         self.sampler.assign(req_index, stream.job, codes)
@@ -74,20 +75,39 @@ class FrameFeedback(DefaultModelState):
         frames = done[decoding] - self._prompt_lengths[fed]
         inputs[tokens, 1] = self._text_queues[fed, np.minimum(frames, self._text_ends[fed])]
 
-        vectors = []
+        vectors: dict[int, NDArray[np.float32]] = {}
         for request in np.flatnonzero(prefilling):
-            rows, extras = self._prefills[slots[request]]
+            rows, prompt = self._prefills[slots[request]]
             start, first, count = starts[request], done[request], input_batch.num_scheduled_tokens[request]
             inputs[start : start + count, 1:] = rows[first : first + count]
-            vectors += [(start + at - first, vector) for at, vector in extras.items() if first <= at < first + count]
+            vectors |= {start + at - first: v for at, v in prompt.vectors.items() if first <= at < first + count}
 
         uploaded = upload(inputs, self._inputs)
         uploaded[:, 2:].add_(self.sampler.last_frames[uploaded[:, 0]])
         torch.sum(self.network.table[uploaded[:, 1:]], 1, out=self.inputs_embeds[: len(inputs)])
-        for token, vector in vectors:
-            self.inputs_embeds[token].add_(upload(vector, self._vector))
+        if vectors:
+            at = upload(np.array(list(vectors)), torch.empty(len(vectors), dtype=torch.int64, device=self.device))
+            added = self.inputs_embeds[at] + upload(np.stack(list(vectors.values())), self._vectors)
+            self.inputs_embeds[at] = added.to(self.inputs_embeds.dtype)
         self.sampler.frames = done + input_batch.num_scheduled_tokens - self._prompt_lengths[slots]
         return self.inputs_embeds[: input_batch.num_tokens_after_padding]
+
+    def prepare_inputs(self, input_batch: InputBatch, req_states: Any) -> dict[str, torch.Tensor]:
+        if self.network.rotary_axes == 1:
+            return {}
+        pieces = [np.zeros((0, 3), np.int64)]
+        scheduled = input_batch.idx_mapping_np, input_batch.num_computed_tokens_np, input_batch.num_scheduled_tokens
+        for slot, first, count in zip(*scheduled, strict=False):
+            places = self._prefills[slot][1].places if slot in self._prefills else None  # vLLM's dummy runs have none.
+            places, steps = np.zeros((1, 3), np.int64) if places is None else places, np.arange(first, first + count)
+            known = np.minimum(steps, len(places) - 1)
+            pieces.append(places[known] + (steps - known)[:, None])
+        upload(np.concatenate(pieces), self._places)
+        return {"positions": self._places[: input_batch.num_tokens_after_padding]}
+
+    def prepare_dummy_inputs(self, num_reqs: int, num_tokens: int) -> dict[str, Any]:
+        places = {} if self.network.rotary_axes == 1 else {"positions": self._places[:num_tokens]}
+        return super().prepare_dummy_inputs(num_reqs, num_tokens) | places
 
     def custom_sampler(self, sampler: Any) -> tuple[FrameSampler, None]:
         return self.sampler, None

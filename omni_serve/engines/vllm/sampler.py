@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-from omni_serve.engines.frames import FrameNetwork, FrameRequest
+from omni_serve.engines.frames import Draw, FrameNetwork, FrameRequest
 from omni_serve.engines.graphs import Download, Graphed, upload
 from omni_serve.engines.seeds import uniforms
 from omni_serve.kernels.sampling import KNOBS
@@ -39,8 +40,7 @@ class FrameSampler:
         self._seeds = np.zeros(slots, np.uint64)
         self._penalties = np.ones(slots, np.float32)
         self._knobs = np.zeros((slots, groups, KNOBS), np.float32)
-        self._said = torch.zeros(slots + 1, network.first_codes, dtype=torch.bool, device=device)
-        self._every_code = torch.arange(network.first_codes, device=device)
+        self._modes = np.zeros(slots, np.int64)
         self._zeros = torch.zeros(slots, dtype=torch.int32, device=device)
         self._ones = torch.ones_like(self._zeros)
         self._tokens = torch.zeros(slots, 1, dtype=torch.int64, device=device)
@@ -56,25 +56,31 @@ class FrameSampler:
             torch.ones((), dtype=torch.float32, device=device),
             torch.zeros(groups, KNOBS, dtype=torch.float32, device=device),
         )
-        self._draw = Graphed(self._draw_frames, padding, slots)
+        self._draws = [Graphed(partial(self._draw_frames, mode), padding, slots) for mode in range(network.modes)]
 
     def assign(self, slot: int, job: FrameRequest, codes: NDArray[np.int64]) -> None:
         """Give a slot to a stream that has made `codes` so far."""
         self._seeds[slot] = job.seed % 2**64
-        self._penalties[slot] = job.repetition_penalty
+        self._penalties[slot], self._modes[slot] = job.repetition_penalty, job.mode
         self._knobs[slot, :, :-1] = job.sampling
         if len(codes):
-            upload(np.isin(np.arange(self._network.first_codes), codes[:, 0]), self._said[slot])
+            self._network.resume(slot, job, codes)
 
     def __call__(self, hidden: torch.Tensor, batch: InputBatch) -> SamplerOutput:
         slots, rows = batch.idx_mapping_np, batch.num_reqs
         has_frame = batch.num_computed_tokens_np + batch.num_scheduled_tokens >= batch.prefill_len_np
         knobs = self._knobs[slots]
         knobs[:, :, -1] = uniforms(self._seeds[slots], self.frames, knobs.shape[1])
-        places = np.column_stack(
-            [np.where(has_frame, slots, self._scratch_slot), self.frames, self.fewest_frames[slots]]
-        )
-        codes = self._draw(hidden, places, self._penalties[slots], knobs)
+        modes, codes = self._modes[slots], None
+        for mode in set(modes.tolist()):
+            ours = np.where(has_frame & (modes == mode), slots, self._scratch_slot)
+            places = np.column_stack([ours, self.frames, self.fewest_frames[slots]])
+            drawn = self._draws[mode](hidden, places, self._penalties[slots], knobs)
+            if codes is not None:
+                chosen = upload(modes == mode, torch.empty(rows, dtype=torch.bool, device=drawn.device))
+                drawn = torch.where(chosen[:, None], drawn, codes)
+            codes = drawn
+        assert codes is not None
         self.drawn.append(Drawn(batch.req_ids, has_frame, Download(codes)))
         sampled = self._ones[:rows]
         if not has_frame.all():
@@ -88,11 +94,9 @@ class FrameSampler:
         """Nothing is staged."""
 
     def _draw_frames(
-        self, hidden: torch.Tensor, places: torch.Tensor, penalty: torch.Tensor, knobs: torch.Tensor
+        self, mode: int, hidden: torch.Tensor, places: torch.Tensor, penalty: torch.Tensor, knobs: torch.Tensor
     ) -> torch.Tensor:
         slots, frames, fewest = places.unbind(1)
-        said = self._said[slots] & (frames > 0)[:, None]  # At frame 0, the row is the slot's previous stream's.
-        codes = self._network.sample(hidden, frames >= fewest, torch.where(said, penalty[:, None], 1.0), knobs)
-        self._said[slots] = said | (codes[:, :1] == self._every_code)
+        codes = self._network.sample(hidden, Draw(slots, frames, frames >= fewest, penalty, knobs), mode)
         self.last_frames[slots] = codes + self._code_rows
         return codes

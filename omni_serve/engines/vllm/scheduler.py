@@ -23,6 +23,8 @@ class DeadlineScheduler(AsyncScheduler):
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         now = time.monotonic()
+        if self.waiting:
+            self._make_way(now)
         ranked = by_urgency(self.running, now)
         for stream in ranked:
             # When the cache is full, vLLM preempts the highest value: the stream that can best afford it.
@@ -43,3 +45,11 @@ class DeadlineScheduler(AsyncScheduler):
         for stream in hidden:
             self.waiting.add_request(stream)
         return schedule
+
+    def _make_way(self, now: float) -> None:
+        """vLLM preempts only for streams that are running. One that awaits text must not keep newcomers out."""
+        needed = sum(stream.num_tokens // self.block_size + 1 for stream in self.waiting if not stream.starved)
+        for stream in [stream for stream in self.running if stream.starved and not stream.num_in_flight_tokens]:
+            if self.kv_cache_manager.block_pool.get_num_free_blocks() < needed:
+                self.running.remove(stream)
+                self._preempt_request(stream, now)

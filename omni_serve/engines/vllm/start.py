@@ -6,31 +6,42 @@ from importlib.metadata import entry_points
 
 from omni_serve.engines.vllm import cpu
 from omni_serve.errors import StartupError
-from omni_serve.pipeline.config import VllmStage
+from omni_serve.pipeline.config import TextStage, VllmStage
 from omni_serve.pipeline.stage import Emit, Engine
 
 _ENVIRONMENT = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The engine shares its streams with the model runner.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # Frames have their own sampler.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # It would be compiled at start.
     "TRITON_F32_DEFAULT": "ieee",  # Else float32 attention rounds as float16 does.
     "VLLM_DEEP_GEMM_WARMUP": "skip",
 }
 
 
 def start_engine(stage: VllmStage, network: str, emit: Emit) -> Engine:
+    # The engine shares its streams with the model runner, so both are in this process.
+    _prepare(stage, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    from omni_serve.engines.vllm.engine import VllmEngine
+
+    return VllmEngine(stage, network, emit)
+
+
+def start_text_engine(stage: TextStage, network: str, emit: Emit) -> Engine:
+    _prepare(stage, {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"})  # This process has threads.
+    from omni_serve.engines.vllm.text.engine import TextEngine
+
+    return TextEngine(stage, network, emit)
+
+
+def _prepare(stage: VllmStage | TextStage, environment: dict[str, str]) -> None:
     if sys.platform != "linux":
         raise StartupError(f"The stage '{stage.name}' needs vLLM, which runs only on Linux.")
-    os.environ.update(_ENVIRONMENT)
+    os.environ.update(_ENVIRONMENT | environment)
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     if stage.device == "cpu":
         if not entry_points(group="vllm.platform_plugins", name="omni_serve_cpu"):
             raise StartupError("On a CPU, omni-serve must be installed, so that vLLM finds its platform plugin.")
         os.environ[cpu.SWITCH] = "1"
-    from omni_serve.engines.vllm.engine import VllmEngine
-
-    return VllmEngine(stage, network, emit)

@@ -59,8 +59,10 @@ def block_hashes(request_id: str, job: FrameRequest, block_size: int) -> list[by
             digest.update(request_id.encode())
         else:
             digest.update(prompt.rows[start : start + block_size].tobytes())
-            for position, vector in prompt.vectors.items():
-                if start <= position < start + block_size:
-                    digest.update(position.to_bytes(4) + vector.tobytes())
+            if prompt.places is not None:
+                digest.update(prompt.places[start : start + block_size].tobytes())
+            for position in range(start, start + block_size) if prompt.vectors else ():
+                if position in prompt.vectors:
+                    digest.update(position.to_bytes(4) + prompt.vectors[position].tobytes())
         hashes.append(digest.digest())
     return hashes

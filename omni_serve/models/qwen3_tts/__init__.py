@@ -1,9 +1,8 @@
 """Qwen3-TTS 12Hz: CustomVoice, VoiceDesign and Base."""
 
 from pathlib import Path
-from typing import Any
 
-from omni_serve.checkpoints import Source, read_json
+from omni_serve.checkpoints import Source
 from omni_serve.models.family import ModelFamily
 from omni_serve.pipeline.config import shipped_configs
 
@@ -19,7 +18,7 @@ _FILES = (
 
 
 def _stage_config(source: Source) -> Path | None:
-    config = read_json(source.fetch("config.json") / "config.json", dict[str, Any])
+    config = source.config()
     if config.get("model_type") != "qwen3_tts":
         return None
     return shipped_configs()["qwen3-tts-base" if config.get("tts_model_type") == "base" else "qwen3-tts"]

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from omni_serve.audio.clips import ClipLimits, tone_data_url
 from omni_serve.checkpoints import read_json
 from omni_serve.errors import InvalidRequestError, StartupError
-from omni_serve.models.qwen3_tts.config import CodecConfig, GenerationConfig, ModelConfig
-from omni_serve.models.qwen3_tts.controls import Controls
+from omni_serve.models.qwen.config import GenerationConfig
+from omni_serve.models.qwen.controls import Controls
+from omni_serve.models.qwen3_tts.config import CodecConfig, ModelConfig
 from omni_serve.models.qwen3_tts.fields import Script
 from omni_serve.models.qwen3_tts.plan import Qwen3TtsPlan
 from omni_serve.models.qwen3_tts.prompt import lay_out

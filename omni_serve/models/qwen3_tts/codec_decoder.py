@@ -16,6 +16,8 @@ def load_codebook(weights: Weights, sums: str, size: int, width: int) -> torch.T
 
 
 class CodecDecoder:
+    delay = 0
+
     def __init__(self, weights: Weights, config: DecoderConfig) -> None:
         layout, latent, width = StateLayout(), config.latent_dim, config.hidden_size
         self._table = _load_table(weights / "quantizer", config)

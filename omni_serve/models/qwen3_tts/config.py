@@ -7,10 +7,7 @@ import msgspec
 
 from omni_serve.checkpoints import read_json
 from omni_serve.layers.shape import TransformerShape
-
-
-class PredictorConfig(TransformerShape, frozen=True, kw_only=True):
-    vocab_size: int
+from omni_serve.models.qwen.config import Code2WavConfig, PredictorConfig
 
 
 class TalkerConfig(TransformerShape, frozen=True, kw_only=True):
@@ -61,28 +58,9 @@ class ModelConfig(msgspec.Struct, frozen=True):
         return read_json(folder / "config.json", cls)
 
 
-class GenerationConfig(msgspec.Struct, frozen=True):
-    do_sample: bool = True
-    temperature: float = 0.9
-    top_k: int = 50
-    top_p: float = 1.0
-    repetition_penalty: float = 1.05
-    subtalker_dosample: bool = True
-    subtalker_temperature: float = 0.9
-    subtalker_top_k: int = 50
-    subtalker_top_p: float = 1.0
-    max_new_tokens: int = 2048
-
-
-class DecoderConfig(TransformerShape, frozen=True, kw_only=True):
-    codebook_size: int
+class DecoderConfig(Code2WavConfig, frozen=True, kw_only=True):
     codebook_dim: int
-    num_quantizers: int
     latent_dim: int
-    decoder_dim: int
-    sliding_window: int
-    upsampling_ratios: tuple[int, ...]
-    upsample_rates: tuple[int, ...]
 
 
 class EncoderConfig(TransformerShape, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""What Qwen3-TTS's stages send each other."""
+"""What Qwen3-TTS's adapter sends its stages."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,18 +29,3 @@ class Script(Fields, frozen=True, kw_only=True):
     in_context: bool = False
     x_vector: NDArray[np.float32] | None = None
     reference_codes: NDArray[np.int64] | None = None  # [frames, groups]; an anchor's, unless `in_context`
-
-
-class MoreText(Fields, frozen=True):
-    """The next ids of a text that is still being written."""
-
-    more_ids: NDArray[np.int64]
-    length: list[int] | None  # comes with the last
-
-
-class Codes(Fields, frozen=True):
-    """Code2Wav's input."""
-
-    codes: NDArray[np.int64]  # [frames, groups]
-    reference_frames: int = 0
-    """How many of them, at the start of a stream, only prime the decoder and are not heard."""

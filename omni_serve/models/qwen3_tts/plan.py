@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from omni_serve.errors import InvalidRequestError
-from omni_serve.models.qwen3_tts.fields import Codes, MoreText, Script
+from omni_serve.models.qwen.config import FEWEST_FRAMES, frame_budget
+from omni_serve.models.qwen.fields import Codes, MoreText
+from omni_serve.models.qwen3_tts.fields import Script
 from omni_serve.models.qwen3_tts.tokenizer import TextTokenizer
+from omni_serve.pipeline.messages import End
 from omni_serve.pipeline.payload import Payload
 from omni_serve.speech.adapter import Plan
 from omni_serve.text.splitter import LONGEST_SEGMENT, Words
 
-FEWEST_FRAMES = 2
-# The end code sometimes never comes. No speech is this slow: about a second for each token of text.
-BUDGET_FRAMES, BUDGET_FRAMES_PER_TOKEN = 192, 12
 _ANCHOR_FRAMES = 60
 """An anchor grows by whole segments until it is this long: five seconds."""
 _POSITIONS_PER_BYTE = 3
@@ -41,6 +42,7 @@ class Qwen3TtsPlan(Plan):
             message = f"`{param}` is too long: it leaves {max(room, 0)} positions of the context for text and audio."
             raise InvalidRequestError(param, message, "context_length_exceeded")
         self._anchor_text, self._anchor_codes = "", np.empty((0, len(blank.sampling)), np.int64)
+        self._echo: NDArray[np.int64] | None = None
         self._segments = 0
         self._text = self._spoken = ""
         self._sent: int | None = None  # ids of the current segment, once it has begun
@@ -69,8 +71,13 @@ class Qwen3TtsPlan(Plan):
         return fields.pack()
 
     def note(self, aside: Payload) -> dict[str, str]:
-        self.recall({"text": self._spoken, "codes": np.concatenate([self._anchor_codes, Codes.unpack(aside).codes])})
+        self._echo = Codes.unpack(aside).codes
         return {}
+
+    def follow_up(self, end: End) -> None:
+        if self._echo is not None and not end.truncated:  # Runaway speech would make a bad anchor.
+            self.recall({"text": self._spoken, "codes": np.concatenate([self._anchor_codes, self._echo])})
+        self._echo = None
 
     def recall(self, anchor: dict[str, Any]) -> None:
         """Take an anchor, unless the context is too small to hold it beside a segment."""
@@ -83,7 +90,7 @@ class Qwen3TtsPlan(Plan):
     def _length(self, tokens: int, queued: int, callers_limit: bool) -> list[int]:
         """Unless `raw`, speech cannot end before its text has been read, nor run on long after."""
         fewest = FEWEST_FRAMES if self._raw_limit or self._blank.text_up_front else max(FEWEST_FRAMES, queued + 1)
-        budget = self._raw_limit or max(BUDGET_FRAMES, BUDGET_FRAMES_PER_TOKEN * tokens)
+        budget = self._raw_limit or frame_budget(tokens)
         return [fewest, self._room if callers_limit else budget]
 
     def _script(

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from omni_serve.models.qwen.fields import NOTHING
 from omni_serve.models.qwen3_tts.config import ModelConfig
 from omni_serve.models.qwen3_tts.fields import Script
-
-NOTHING = -1
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,10 +8,7 @@ from tokenizers.models import BPE
 
 from omni_serve.errors import StartupError
 from omni_serve.models.qwen3_tts.config import ModelConfig
-
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+from omni_serve.text.qwen import WORDS
 
 
 class TextTokenizer:
@@ -26,7 +23,7 @@ class TextTokenizer:
         self._bpe.normalizer = normalizers.NFC()
         self._bpe.pre_tokenizer = pre_tokenizers.Sequence(
             [
-                pre_tokenizers.Split(Regex(_WORDS), "isolated"),
+                pre_tokenizers.Split(Regex(WORDS), "isolated"),
                 pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
             ]
         )

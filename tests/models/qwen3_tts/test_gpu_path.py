@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from omni_serve.audio.clips import ClipReader
 from omni_serve.deployment import deploy
+from omni_serve.engines.frames import Draw
 from omni_serve.kernels import support
 from omni_serve.kernels.history import frame_table
 from omni_serve.layers import code_predictor
@@ -42,7 +43,7 @@ STREAMS = 80  # Enough to pass through every size of tile.
 class Plain:
     def __init__(self, folder):
         setting, config = Setting(folder, "cuda", "float32", 1, 1), CodecConfig.read(folder).decoder_config
-        self.adapter, self.talker = deploy(str(folder), None, []).adapter, Talker(setting)
+        self.adapter, self.talker = deploy(str(folder), None, []).adapters.popitem()[1], Talker(setting)
         self.reference = Reference(setting) if "Base" in folder.name else None
         self.decoders = {
             dtype: CodecDecoder(files.codec_weights(folder, "cuda", dtype) / "decoder", config)
@@ -68,12 +69,14 @@ class Plain:
 
         def force(logits, knobs, target, table):
             forced = served[:, len(shortfalls)]
+            target.copy_(forced)
             shortfalls.append(logits.amax(1) - logits.gather(1, forced[:, None])[:, 0])
             return table[forced]
 
         monkeypatch.setattr(code_predictor, "sample", force)
         hidden = talker.forward(x, torch.arange(len(x)).cuda(), attend)[-len(codes) :]
-        talker.sample(hidden, torch.arange(len(codes)).cuda() >= 2, torch.ones(()).cuda(), torch.zeros(1, 16))
+        frames = torch.arange(len(codes)).cuda()
+        talker.sample(hidden, Draw(0 * frames, frames, frames >= 2, torch.ones(1).cuda(), torch.zeros(1, 16)), 0)
         return torch.stack(shortfalls).flatten()
 
     def wave(self, codes, dtype):

@@ -32,7 +32,7 @@ def test_the_networks_consume_exactly_the_published_tensors(reference_data, monk
     model, codec = listed(name), listed("speech_tokenizer")
     monkeypatch.setattr(files, "model_weights", lambda *place: model)
     monkeypatch.setattr(files, "codec_weights", lambda *place: codec)
-    monkeypatch.setattr("omni_serve.models.qwen3_tts.code2wav.Graphed", lambda *arguments: None)
+    monkeypatch.setattr("omni_serve.models.qwen.code2wav.Graphed", lambda *arguments: None)
     for network in (Talker, Code2Wav, *[Reference] * ("Base" in name)):
         network(Setting(reference_data / name, "cpu", "float32", 1, 1))
     assert model.taken == set(model.shapes)

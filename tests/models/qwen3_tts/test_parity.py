@@ -52,9 +52,13 @@ def test_in_a_mixed_batch(servers, name):
 @pytest.mark.parametrize("name", SERVER_NAMES)
 def test_under_forced_preemption(servers, name):
     cases = (cases_for(name) * 4)[:16]
-    grew = assert_official(servers(name), cases, stream=False)
-    assert grew["preemptions_total"] > 0
-    assert grew["generated_tokens_total"] == sum(len(OFFICIAL[f"{case.name}.codes"]) for case in cases)
+    for _ in range(5):  # Whether the cache runs out depends on the order in which the requests arrive.
+        grew = assert_official(servers(name), cases, stream=False)
+        assert grew["generated_tokens_total"] == sum(len(OFFICIAL[f"{case.name}.codes"]) for case in cases)
+        if grew["preemptions_total"]:
+            return
+        cases = [*cases[1:], cases[0]]
+    pytest.fail("no request was preempted")
 
 
 def test_past_300_frames_the_stream_equals_one_call_of_the_official_decoder(servers):

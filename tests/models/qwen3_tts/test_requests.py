@@ -1,10 +1,8 @@
 """What we add to the model: checks, seeds, budgets, live text and anchors."""
 
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from socket import create_connection
 
 import httpx
 import numpy as np
@@ -200,9 +198,7 @@ def test_token_counters_stay_true_under_cache_hits_preemption_and_abort(servers)
 
     with ExitStack() as stack:
         for n in range(5):
-            connection = stack.enter_context(create_connection(("127.0.0.1", server.port)))
-            data = json.dumps(body | {"instructions": f"{n}" * 45, "stream": False}).encode()
-            connection.sendall(b"POST /v1/audio/speech HTTP/1.1\r\ncontent-length: %d\r\n\r\n%s" % (len(data), data))
+            stack.enter_context(server.hanging_request(body | {"instructions": f"{n}" * 45, "stream": False}))
         preempted = history[-1]["preemptions_total", "talker"]
         eventually(
             lambda: history.append(server.metrics()) or history[-1]["preemptions_total", "talker"] > preempted,

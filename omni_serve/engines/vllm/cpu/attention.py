@@ -1,4 +1,4 @@
-"""Paged causal attention in plain PyTorch."""
+"""Paged attention in plain PyTorch."""
 
 from typing import Any
 
@@ -39,6 +39,9 @@ class TorchAttention(AttentionImpl):
 
     def __init__(self, num_heads: int, head_size: int, scale: float, *args: Any, **kwargs: Any) -> None:
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        _, alibi_slopes, self._window, _, soft_cap, *_ = args
+        if alibi_slopes is not None or soft_cap or kwargs.get("sinks") is not None:
+            raise NotImplementedError("this model's attention (ALiBi, a soft cap or sinks) needs a GPU")
 
     def do_kv_cache_update(
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor
@@ -67,7 +70,9 @@ class TorchAttention(AttentionImpl):
             blocks = attn_metadata.block_table_tensor[request, : -(-length // block_size)]
             keys, values = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length].chunk(2, -1)
             positions = torch.arange(length)
-            causal = positions[length - (stop - start) :, None] >= positions
+            causal = positions[length - (stop - start) :, None] >= positions if attn_metadata.causal else None
+            if causal is not None and self._window:
+                causal &= positions[length - (stop - start) :, None] - positions < self._window
             queries = query[start:stop].transpose(0, 1)
             attended = F.scaled_dot_product_attention(queries, keys, values, causal, scale=self.scale, enable_gqa=True)
             output[start:stop] = attended.transpose(0, 1)

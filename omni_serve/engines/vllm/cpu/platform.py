@@ -13,6 +13,9 @@ class PortableCpuPlatform(CpuPlatform):
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         """The parent's tuning is for triton-cpu; these kernels run in Triton's interpreter."""
+        from omni_serve.engines.vllm.cpu import sampling
+
+        sampling.register()
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
-from omni_serve.models.qwen3_tts.config import GenerationConfig
+from omni_serve.models.qwen.config import GenerationConfig
 
 _GREEDY_BELOW = 1e-5
 

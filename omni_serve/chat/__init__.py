@@ -1,0 +1,1 @@
+"""Chat and transcription requests, and what a model's adapter does with them."""

@@ -1,0 +1,89 @@
+"""Runs each request as a task on an event loop of its own, beside the worker's thread."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from pkgutil import resolve_name
+
+from msgspec.structs import replace
+
+from omni_serve.engines.failure import failure
+from omni_serve.engines.text import TextNetwork
+from omni_serve.engines.vllm.text.llm import StockLlm
+from omni_serve.engines.vllm.text.stats import Tally
+from omni_serve.errors import GenerationError
+from omni_serve.pipeline.config import TextStage
+from omni_serve.pipeline.messages import Aside, Chunk, End, Failed, Open, StageStats
+from omni_serve.pipeline.payload import Payload
+from omni_serve.pipeline.stage import Emit, Setting
+
+
+class TextEngine:
+    def __init__(self, stage: TextStage, network: str, emit: Emit) -> None:
+        self._name, self._emit, self._tally = stage.name, emit, Tally()
+        network_class, setting = resolve_name(network), Setting.of(stage)
+        self._network: TextNetwork = network_class(stage)
+        self._tasks: dict[str, Future[None]] = {}
+        self._outbox: deque[Chunk | Aside | Failed] = deque()
+        self._reports_seen = 0
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+        async def load() -> StockLlm:
+            bytes_per_token = network_class.footprint(setting.folder, setting.dtype).per_token
+            return StockLlm(stage, self._network.engine_arguments(), bytes_per_token, self._tally)
+
+        self._llm = asyncio.run_coroutine_threadsafe(load(), self._loop).result()
+
+    def open(self, message: Open) -> None:
+        """Text is served in the order that it came."""
+
+    def feed(self, chunk: Chunk) -> None:
+        assert chunk.payload is not None
+        if not self._tasks:
+            self._tally.busy_since = time.monotonic()
+        serving = self._serve(chunk.request_id, chunk.payload)
+        self._tasks[chunk.request_id] = asyncio.run_coroutine_threadsafe(serving, self._loop)
+
+    def skip(self, request_id: str, seconds: float) -> None:
+        """Text has no deadline."""
+
+    def cancel(self, request_id: str) -> None:
+        if task := self._tasks.pop(request_id, None):
+            task.cancel()
+
+    def step(self) -> bool:
+        if self._llm.engine.errored:
+            raise GenerationError("vLLM's engine process has died")
+        worked, self._reports_seen = (
+            bool(self._outbox) or self._reports_seen != self._tally.reports,
+            self._tally.reports,
+        )
+        while self._outbox:
+            message = self._outbox.popleft()
+            if message.request_id in self._tasks:
+                if isinstance(message, Failed) or (isinstance(message, Chunk) and message.end):
+                    del self._tasks[message.request_id]
+                self._emit(message)
+        return worked
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks)
+
+    def stats(self) -> StageStats:
+        running = min(self._tally.stats.running, len(self._tasks))  # vLLM's count is of its last step.
+        return replace(self._tally.stats, running=running, waiting=len(self._tasks) - running)
+
+    async def _serve(self, request_id: str, payload: Payload) -> None:
+        send = self._outbox.append
+        try:
+            await self._network.serve(
+                self._llm, payload, lambda out: send(Chunk(request_id, out)), lambda out: send(Aside(request_id, out))
+            )
+        except Exception as error:  # The request boundary.
+            send(failure(self._name, request_id, error))
+        else:
+            send(Chunk(request_id, None, End()))

@@ -1,0 +1,126 @@
+"""A stock AsyncLLM, with vLLM's own chat templates and parsers in front of it."""
+
+import json
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ValidationError
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+from vllm.entrypoints.openai.models.protocol import BaseModelPath
+from vllm.entrypoints.openai.models.serving import OpenAIServingModels
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.renderers.chat_utils import load_chat_template
+from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from omni_serve.engines.graphs import batch_sizes
+from omni_serve.engines.vllm.text.stats import Tally
+from omni_serve.errors import GenerationError, InvalidRequestError
+from omni_serve.pipeline.config import TextStage
+from omni_serve.pipeline.stage import Setting
+
+_NAME = "served"
+
+
+class StockLlm:
+    def __init__(self, stage: TextStage, arguments: dict[str, Any], bytes_per_token: int, tally: Tally) -> None:
+        """`arguments` are vLLM's, and `tool_parser`."""
+        setting, arguments = Setting.of(stage), dict(arguments)
+        self._stage, self._tool_parser = stage, arguments.pop("tool_parser", None)
+        self._reasoning_parser = arguments.get("reasoning_parser", "")
+        graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": batch_sizes(setting.max_concurrency)}
+        ours = {
+            "model": str(setting.folder),
+            "served_model_name": _NAME,
+            "dtype": setting.dtype,
+            "tensor_parallel_size": stage.tensor_parallel,
+            "max_model_len": stage.max_context,
+            "max_num_seqs": setting.max_concurrency,
+            "max_num_batched_tokens": max(stage.max_step_tokens, setting.max_concurrency),
+            "kv_cache_memory_bytes": ((stage.kv_cache_tokens or 0) + 256) * bytes_per_token // stage.tensor_parallel,
+            "gpu_memory_utilization": 0.001,  # The budget is ours; vLLM only checks that this share is free.
+            "enable_prefix_caching": stage.prefix_caching,
+            "enforce_eager": setting.device == "cpu",
+            "compilation_config": {"mode": 0} | (graphs if setting.device == "cuda" else {}),
+            "kernel_config": dict.fromkeys(("enable_cutedsl_warmup", "enable_flashinfer_autotune"), False)
+            | {"enable_jit_warmup": setting.device == "cuda"},
+            "distributed_executor_backend": "uni" if stage.tensor_parallel == 1 else "mp",
+            "seed": uuid.uuid4().int % 2**31,
+        }
+        config = AsyncEngineArgs(**ours | arguments).create_engine_config()
+        self.engine = AsyncLLM.from_vllm_config(config, stat_loggers=[lambda *_, **__: tally])
+
+    @cached_property
+    def _serving(self) -> OpenAIServingChat:
+        engine, template = self.engine, load_chat_template(self._stage.chat_template)
+        common = {
+            "request_logger": None,
+            "chat_template": template,
+            "chat_template_content_format": "auto",
+            "enable_auto_tools": self._tool_parser is not None,
+            "tool_parser": self._tool_parser,
+            "reasoning_parser": self._reasoning_parser,
+        }
+        models = OpenAIServingModels(engine, [BaseModelPath(_NAME, engine.model_config.model)])
+        renderer = OnlineRenderer(engine.model_config, engine.renderer, **common)
+        return OpenAIServingChat(
+            engine, models, "assistant", online_renderer=renderer, enable_prompt_tokens_details=True, **common
+        )
+
+    async def chat(self, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
+        try:
+            result = await self._serving.create_chat_completion(ChatCompletionRequest.model_validate(body))
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            param = str(first["loc"][0]) if first["loc"] else None
+            raise InvalidRequestError(param, f"`{param}`: {first['msg']}." if param else first["msg"]) from None
+        except Exception as error:  # vLLM's own server sorts these into the caller's mistakes and its own.
+            result = create_error_response(error)
+        if isinstance(result, ErrorResponse):
+            raise _translated(result.model_dump()["error"])
+        if not body.get("stream"):
+            yield result.model_dump(mode="json")
+            return
+        async with aclosing(result):
+            async for line in result:
+                if line.startswith("data: {"):
+                    chunk = json.loads(line.removeprefix("data: "))
+                    if "error" in chunk:
+                        raise _translated(chunk["error"])
+                    yield chunk
+
+    async def decode(
+        self, audio: NDArray[np.float32], prompt: list[int], **sampling: Any
+    ) -> tuple[list[int], float | None]:
+        encoder = {"prompt": "", "multi_modal_data": {"audio": (audio, 16_000)}}
+        both = {"encoder_prompt": encoder, "decoder_prompt": {"prompt_token_ids": prompt}}
+        (rendered,) = await self.engine.renderer.render_cmpl_async([both])
+        parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
+        (final,) = [output async for output in self.engine.generate(rendered, parameters, uuid.uuid4().hex)]
+        return list(final.outputs[0].token_ids), final.outputs[0].cumulative_logprob
+
+    async def ask_worker(self, method: str, *arguments: object) -> Any:
+        return (await self.engine.collective_rpc(method, args=arguments))[0]
+
+    def special_tokens(self) -> set[int]:
+        return set(self.engine.renderer.tokenizer.get_added_vocab().values())
+
+
+def _translated(error: dict[str, Any]) -> Exception:
+    if error["code"] >= 500 and error["code"] != 501:
+        return GenerationError(error["message"])
+    param, message = error.get("param"), error["message"]
+    if "tool choice requires" in message:
+        return InvalidRequestError(
+            "tools", "This model has no tool parser. Name one with --set STAGE.tool_parser=NAME."
+        )
+    return InvalidRequestError("messages" if param in (None, "input_tokens", "input_text") else param, message)

@@ -1,0 +1,41 @@
+"""Collects what vLLM reports after each step."""
+
+import time
+from typing import Any
+
+from msgspec.structs import replace
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from omni_serve.pipeline.messages import StageStats
+
+
+class Tally(StatLoggerBase):
+    def __init__(self) -> None:
+        self.stats = StageStats()
+        self.reports = 0
+        self.busy_since = time.monotonic()
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+        stats, now = self.stats, time.monotonic()
+        if scheduler_stats is not None:
+            stats = replace(
+                stats,
+                running=scheduler_stats.num_running_reqs,
+                kv_cache_usage=scheduler_stats.kv_cache_usage,
+                preemptions=stats.preemptions + scheduler_stats.num_preempted_reqs,
+            )
+        if iteration_stats is not None:
+            stats = replace(
+                stats,
+                steps=stats.steps + 1,
+                step_items=stats.step_items + iteration_stats.num_generation_tokens,
+                step_seconds=stats.step_seconds + now - self.busy_since,
+                prompt_tokens=stats.prompt_tokens + iteration_stats.prompt_token_stats.total,
+                cached_tokens=stats.cached_tokens + iteration_stats.prompt_token_stats.cached_tokens,
+                generated_tokens=stats.generated_tokens + iteration_stats.num_generation_tokens,
+            )
+            self.busy_since = now
+        self.stats, self.reports = stats, self.reports + 1
+
+    def log_engine_initialized(self) -> None:
+        pass

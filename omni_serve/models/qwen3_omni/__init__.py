@@ -1,0 +1,24 @@
+"""Qwen3-Omni: a thinker that reads, listens and looks, and a talker that speaks as it writes."""
+
+from pathlib import Path
+
+from omni_serve.checkpoints import Source
+from omni_serve.models.family import ModelFamily
+from omni_serve.pipeline.config import shipped_configs
+
+
+def _stage_config(source: Source) -> Path | None:
+    return shipped_configs()["qwen3-omni"] if source.config().get("model_type") == "qwen3_omni_moe" else None
+
+
+FAMILY = ModelFamily(
+    name="qwen3_omni",
+    adapter=f"{__name__}.adapter:Qwen3OmniAdapter",
+    networks={
+        "thinker": f"{__name__}.thinker:Thinker",
+        "talker": f"{__name__}.talker:Talker",
+        "code2wav": f"{__name__}.code2wav:Code2Wav",
+    },
+    stage_config=_stage_config,
+    fetch=Source.fetch_transformers_files,
+)

@@ -1,0 +1,59 @@
+"""What Qwen3-Omni can do."""
+
+import secrets
+from pathlib import Path
+from typing import Any
+
+from omni_serve.errors import InvalidRequestError
+from omni_serve.models.chat.adapter import TextChatAdapter
+from omni_serve.models.qwen.config import SAMPLE_RATE, GenerationConfig
+from omni_serve.models.qwen.controls import Controls
+from omni_serve.models.qwen3_omni.config import ModelConfig
+from omni_serve.models.qwen3_omni.fields import Manner
+from omni_serve.pipeline.config import PipelineConfig
+from omni_serve.pipeline.payload import Payload
+from omni_serve.speech.adapter import Abilities
+from omni_serve.speech.request import SpeechOptions
+from omni_serve.validation import validate
+
+_DEFAULTS = GenerationConfig(subtalker_temperature=1.0, subtalker_top_p=0.8, max_new_tokens=4096)
+_DEFAULT_VOICE = "ethan"
+_VOICE_ALIASES = {
+    **dict.fromkeys(("alloy", "coral", "marin", "nova", "sage", "shimmer"), "chelsie"),
+    **dict.fromkeys(("ballad", "echo", "fable"), "aiden"),
+}
+
+
+class Qwen3OmniAdapter(TextChatAdapter):
+    speech: Abilities
+
+    def __init__(self, config: PipelineConfig) -> None:
+        super().__init__(config)
+        self.hears = self.sees = True
+        self._talker = ModelConfig.read(Path(str(config.model))).talker_config
+        self._speakers = {name.lower(): id_ for name, id_ in self._talker.speaker_id.items()}
+        self.speech = Abilities(
+            sample_rate=SAMPLE_RATE,
+            summary="Qwen3-Omni speaks in its preset voices.",
+            fields=frozenset({"seed", "max_new_tokens", "extra_params"}),
+            voices=tuple(sorted(self._speakers)),
+        )
+
+    def order(self, body: dict[str, Any], speech: SpeechOptions | None) -> Payload:
+        order = super().order(body, None)
+        if speech is None:
+            return order
+        if body.get("stop"):
+            message = "`stop` cannot be used with audio here: the talker has begun a word before it can be matched."
+            raise InvalidRequestError("stop", message, "unsupported_parameter")
+        controls = validate(Controls, speech.extra_params or {}, "extra_params")
+        voice = speech.choose_voice(self._speakers, _VOICE_ALIASES) or _DEFAULT_VOICE
+        seed = next((seed for seed in (speech.seed, body.get("seed")) if type(seed) is int), secrets.randbits(63))
+        manner = Manner(
+            self._speakers.get(voice, min(self._speakers.values())),
+            seed % 2**64,
+            speech.max_new_tokens or _DEFAULTS.max_new_tokens,
+            controls.sampling(_DEFAULTS, self._talker.num_code_groups),
+            controls.repetition_penalty or _DEFAULTS.repetition_penalty,
+        ).pack()
+        return Payload(manner.tensors, manner.info | order.info)

@@ -1,0 +1,95 @@
+"""The thinker's stage: writes the reply, and passes each token to the talker as it comes."""
+
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from omni_serve.engines.text import WORKING_BYTES, Llm
+from omni_serve.errors import GenerationError
+from omni_serve.layers.weights import Weights
+from omni_serve.models.chat.writer import Send, Writer, cached_per_token, text_config
+from omni_serve.models.qwen.config import frame_budget
+from omni_serve.models.qwen.fields import MoreText
+from omni_serve.models.qwen3_omni.config import ModelConfig
+from omni_serve.models.qwen3_omni.fields import Handover
+from omni_serve.pipeline.config import TextStage
+from omni_serve.pipeline.payload import Payload
+from omni_serve.pipeline.stage import Footprint
+
+_SUBCLASS = "omni_serve.engines.vllm.text.thinker"
+
+
+class Thinker(Writer):
+    def __init__(self, stage: TextStage) -> None:
+        super().__init__(stage)
+        self._talker = ModelConfig.read(self._folder).talker_config
+
+    @staticmethod
+    def footprint(folder: Path, dtype: str) -> Footprint:
+        weights, config = Weights.open(folder / "model.safetensors", "cpu", dtype) / "thinker", text_config(folder)
+        per_token = (cached_per_token(config) + config["hidden_size"]) * weights.dtype.itemsize
+        return Footprint(weights.nbytes + 2 * WORKING_BYTES, 0, per_token, tokens_per_stream=1024, most_streams=64)
+
+    def engine_arguments(self) -> dict[str, Any]:
+        return super().engine_arguments() | {
+            "model_class_overrides": {"Qwen3OmniMoeThinkerForConditionalGeneration": f"{_SUBCLASS}:Thinker"},
+            "worker_extension_cls": f"{_SUBCLASS}.HandoverCalls",
+            "additional_config": {"hidden_layer": self._talker.accept_hidden_layer},
+            "limit_mm_per_prompt": {"video": 0},
+            # An image then takes at most 1,280 positions, which bounds the vision tower's memory.
+            "mm_processor_kwargs": {"max_pixels": 1280 * 32 * 32},
+            "skip_mm_profiling": True,
+        }
+
+    async def write(self, llm: Llm, payload: Payload, onward: Send) -> AsyncGenerator[dict[str, Any], None]:
+        manner = payload.tensors | payload.info
+        body, ticket = msgspec.json.decode(manner.pop("body")), uuid.uuid4().hex
+        following = {"return_token_ids": True, "vllm_xargs": {"ticket": ticket}} if manner else {}
+        prompt: list[int] = []
+        spoken, speaking, special = 0, bool(manner), llm.special_tokens()
+        async with aclosing(llm.chat(body | following)) as chunks:
+            async for chunk in chunks:
+                prompt = chunk.get("prompt_token_ids") or prompt
+                ids = [id_ for choice in chunk["choices"] for id_ in choice.get("token_ids") or []]
+                # Speech ends at the first special token: the end of the turn, or a tool call.
+                words = list(takewhile(lambda id_: id_ not in special, ids)) if speaking else []
+                speaking &= len(words) == len(ids)
+                if words and not spoken:
+                    onward(await self._handover(llm, ticket, body, [*prompt, words.pop(0)], manner))
+                    spoken = 1
+                if words:
+                    onward(MoreText(np.array(words), None).pack())
+                    spoken += len(words)
+                if not body.get("return_token_ids"):
+                    chunk.pop("prompt_token_ids", None)
+                    for choice in chunk["choices"]:
+                        choice.pop("token_ids", None)
+                yield chunk
+        if spoken:  # It may not end before it has read the text's end.
+            onward(MoreText(np.zeros(0, np.int64), [spoken, frame_budget(spoken)]).pack())
+
+    async def _handover(
+        self, llm: Llm, ticket: str, body: dict[str, Any], ids: list[int], manner: dict[str, Any]
+    ) -> Payload:
+        media: dict[str, Any] | None = {"positions": [], "grids": [], "hidden": b""}
+        parts = (
+            part
+            for message in body["messages"]
+            if isinstance(message.get("content"), list)
+            for part in message["content"]
+        )
+        if any(part["type"] in ("input_audio", "image_url") for part in parts):
+            media = await llm.ask_worker("take_handover", ticket)
+        if media is None:
+            raise GenerationError("the thinker's hidden states were not handed over")
+        hidden = np.frombuffer(media["hidden"], np.float32).reshape(-1, self._talker.thinker_hidden_size)
+        positions = np.array(media["positions"], np.int64)
+        return Handover(
+            **manner, ids=np.array(ids), media_positions=positions, hidden=hidden, images=media["grids"]
+        ).pack()

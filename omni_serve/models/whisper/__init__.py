@@ -1,0 +1,15 @@
+"""Whisper, on vLLM's implementation of it."""
+
+from omni_serve.checkpoints import Source
+from omni_serve.models.family import ModelFamily
+from omni_serve.pipeline.config import shipped_configs
+
+FAMILY = ModelFamily(
+    name="whisper",
+    adapter=f"{__name__}.adapter:WhisperAdapter",
+    networks={"transcriber": f"{__name__}.transcriber:Transcriber"},
+    stage_config=lambda source: (
+        shipped_configs()["whisper"] if source.config().get("model_type") == "whisper" else None
+    ),
+    fetch=Source.fetch_transformers_files,
+)

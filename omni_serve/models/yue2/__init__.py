@@ -1,0 +1,25 @@
+"""YuE2: lyrics and a style in, a song out."""
+
+from pathlib import Path
+
+from omni_serve.checkpoints import Source
+from omni_serve.models.family import ModelFamily
+from omni_serve.pipeline.config import shipped_configs
+
+
+def _fetch(source: Source) -> Path:
+    is_vae = source.config().get("model_type") == "yue2_vae"
+    return source.fetch(*(() if is_vae else ("yue2_generation_config.json", "qwen.tiktoken")), "model.safetensors")
+
+
+FAMILY = ModelFamily(
+    name="yue2",
+    adapter=f"{__name__}.adapter:Yue2Adapter",
+    networks={
+        "composer": f"{__name__}.composer:Composer",
+        "flow": f"{__name__}.flow:Flow",
+        "vae": f"{__name__}.vae:Vae",
+    },
+    stage_config=lambda source: shipped_configs()["yue2"] if source.config().get("model_type") == "yue2" else None,
+    fetch=_fetch,
+)

@@ -1,0 +1,41 @@
+"""What YuE2's stages send each other. Tokens are vocabulary ids."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omni_serve.pipeline.payload import Fields
+
+SCORE, MUSIC, UNSCORED_MUSIC = range(3)
+"""What the composer can write."""
+
+
+class Commission(Fields, frozen=True):
+    """The composer's input."""
+
+    prompt: NDArray[np.int64]
+    mode: int
+    max_tokens: int
+    seed: int
+
+
+class Heading(Fields, frozen=True):
+    """Goes ahead of a song's tokens."""
+
+    prompt: NDArray[np.int64]
+    seed: int
+
+
+class Tokens(Fields, frozen=True):
+    tokens: NDArray[np.int64]
+
+
+class Composition(Fields, frozen=True):
+    """A Heading and all its Tokens, joined."""
+
+    prompt: NDArray[np.int64]
+    seed: int
+    tokens: NDArray[np.int64]
+
+
+class Latents(Fields, frozen=True):
+    latents: NDArray[np.float32]  # [frames, latent_dim]

@@ -1,0 +1,46 @@
+"""The checkpoint's tiktoken vocabulary, and the prompts made with it."""
+
+import base64
+import unicodedata
+from pathlib import Path
+
+import tiktoken
+
+from omni_serve.errors import StartupError
+from omni_serve.models.yue2.config import END_OF_TEXT, MUSIC_START, SCORE_END, SCORE_START
+from omni_serve.text.qwen import WORDS
+
+_THEN_MUSIC = ", then generate music with codec tokens from the given conditions."
+_INSTRUCTIONS = {
+    "off": "Generate music with codec tokens from the given conditions.",
+    "melody": f"Generate a melody-only ABC transcription without chord symbols{_THEN_MUSIC}",
+    "full": f"Generate a chord-annotated ABC transcription{_THEN_MUSIC}",
+}
+
+
+class SongTokenizer:
+    """It knows no special tokens, so nothing that a caller types can become one."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "qwen.tiktoken"
+        try:
+            pairs = (line.split() for line in path.read_bytes().splitlines() if line)
+            ranks = {base64.b64decode(token): int(rank) for token, rank in pairs}
+        except (OSError, ValueError) as error:
+            raise StartupError(f"Cannot read {path}: {error}") from None
+        if len(ranks) != END_OF_TEXT:
+            raise StartupError(f"{path} has {len(ranks)} tokens, not {END_OF_TEXT}. Is the download complete?")
+        self._bpe = tiktoken.Encoding("yue2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
+
+    def encode(self, text: str) -> list[int]:
+        return self._bpe.encode_ordinary(unicodedata.normalize("NFC", text))
+
+    def decode(self, ids: list[int]) -> str:
+        return self._bpe.decode(ids)
+
+    def score_prompt(self, cot: str, style: str, lyrics: str) -> list[int]:
+        return [END_OF_TEXT, *self.encode(f"{_INSTRUCTIONS[cot]}\n[Tags]\n{style}\n[Lyrics]\n{lyrics}\n"), SCORE_START]
+
+
+def music_prompt(score_prompt: list[int], score: list[int]) -> list[int]:
+    return [*score_prompt, *score, SCORE_END, MUSIC_START]

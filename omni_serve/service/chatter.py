@@ -1,0 +1,132 @@
+"""A model that chats, and the speaking of its reply while it is being written."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from omni_serve.audio.encoders import Samples
+from omni_serve.chat.adapter import ChatAdapter, Refused, Written
+from omni_serve.chat.request import ChatRequest
+from omni_serve.errors import InvalidRequestError
+from omni_serve.pipeline.generation import Generation
+from omni_serve.pipeline.messages import Audio
+from omni_serve.pipeline.pacing import Playback
+from omni_serve.service.audience import Audience
+from omni_serve.service.history import History
+from omni_serve.service.jobs import Job
+from omni_serve.service.metrics import Metrics
+from omni_serve.service.narration import Narration
+from omni_serve.service.speaker import Speaker
+from omni_serve.speech.adapter import Abilities
+from omni_serve.speech.request import SpeechOptions
+from omni_serve.text.markdown import SpokenText
+
+
+@dataclass(frozen=True, slots=True)
+class Spoken:
+    """Ends a reply's audio."""
+
+    frames: int
+
+
+Piece = dict[str, Any] | Samples | Spoken
+"""A chunk or a completion as vLLM writes it, or of the audio."""
+
+
+class Chatter:
+    def __init__(
+        self,
+        adapter: ChatAdapter,
+        generate: Callable[[str, Playback], Generation],
+        history: History,
+        speaker: Speaker | None,
+        metrics: Metrics,
+    ) -> None:
+        self.adapter, self.history, self._generate, self._metrics = adapter, history, generate, metrics
+        self._speaker = speaker if speaker and speaker.abilities.kind == "speech" and not adapter.speech else None
+
+    @property
+    def voice(self) -> Abilities | None:
+        """Of whichever model speaks the replies."""
+        return self._speaker.abilities if self._speaker else self.adapter.speech
+
+    async def reply(self, job: Job, request: ChatRequest, speech: SpeechOptions | None) -> AsyncGenerator[Piece, None]:
+        """A spoken reply is always written as a stream."""
+        body, narration, live = request.for_vllm(), None, bool(request.stream)
+        if speech is not None:
+            assert self.voice is not None
+            speech.refuse_fields_outside(self.voice.fields, self.voice.summary)
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+            body.setdefault("chat_template_kwargs", {"enable_thinking": False})  # Nobody wants to wait in silence.
+            narration = self._speaker and await self._speaker.narrate_live(job, speech, "token", live)
+        body["messages"] = await self.history.prepare(job, request.messages)
+        order = self.adapter.order(body, None if narration else speech)
+        playback = Playback(job.arrived_at, live, speed=speech.speed if speech else 1.0)
+        generation = self._generate(job.next_id(), playback)
+        try:
+            generation.feed(order, last=True)
+            pieces = self._read(generation, Audience(job, playback, self._metrics))
+            async with aclosing(_with_speech(pieces, narration) if narration else pieces) as everything:
+                async for piece in everything:
+                    yield piece
+            if speech is not None and generation.end is not None:
+                job.truncated |= generation.end.truncated
+                yield Spoken(narration.frames if narration else generation.end.output_tokens)
+        finally:
+            generation.close()
+
+    async def _read(self, generation: Generation, audience: Audience) -> AsyncGenerator[Piece, None]:
+        async for payload in generation:
+            if "json" in payload.info:
+                yield msgspec.json.decode(Written.unpack(payload).json)
+            elif self.adapter.speech and "samples" in payload.tensors:
+                samples = Audio.unpack(payload).samples
+                audience.hears(len(samples) / self.adapter.speech.sample_rate)
+                yield samples
+            else:
+                refused = Refused.unpack(payload)
+                raise InvalidRequestError(refused.param, refused.message)
+
+
+async def _with_speech(chunks: AsyncIterator[Piece], narration: Narration) -> AsyncGenerator[Piece, None]:
+    """The chunks, and their content's audio, each as soon as it is there."""
+    pieces: asyncio.Queue[Piece | Exception | None] = asyncio.Queue(1)
+
+    async def write() -> None:
+        spoken = SpokenText()
+        async for chunk in chunks:
+            for choice in chunk["choices"] if isinstance(chunk, dict) else []:
+                narration.text.add(spoken.add(choice["delta"].get("content") or ""))
+            await pieces.put(chunk)
+        narration.text.add(spoken.finish())
+        narration.text.close()
+
+    async def speak() -> None:
+        async with narration.run(nullcontext()) as events:
+            async for event in events:
+                if isinstance(event, np.ndarray):
+                    await pieces.put(event)
+
+    async def run(work: Callable[[], Any]) -> None:
+        try:
+            await work()
+        except Exception as error:  # Raised again by the reader.
+            await pieces.put(error)
+        else:
+            await pieces.put(None)
+
+    tasks = [asyncio.create_task(run(work)) for work in (write, speak)]
+    try:
+        for _ in tasks:
+            while (piece := await pieces.get()) is not None:
+                if isinstance(piece, Exception):
+                    raise piece
+                yield piece
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,156 @@
+"""A tiny Qwen3-Omni through HTTP and the real vLLM, against transformers."""
+
+import base64
+import io
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.oracle.cases import Clip
+from tests.support import omni
+from tests.support.audio import decode
+from tests.support.server import Server
+from tests.support.wire import refusal
+
+TOKENS, FRAMES = 6, 9
+CLIP = Clip(2.3, 16_000).wav()
+PICTURE = Image.fromarray(np.random.RandomState(0).randint(0, 256, (96, 160, 3), np.uint8))
+
+
+def png():
+    PICTURE.save(buffer := io.BytesIO(), "png")
+    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+PARTS = {
+    "audio": {"type": "input_audio", "input_audio": {"data": base64.b64encode(CLIP).decode(), "format": "wav"}},
+    "image": {"type": "image_url", "image_url": {"url": png()}},
+}
+CONVERSATIONS = {
+    "text": [("user", ["Say the river."])],
+    "audio": [("system", ["Be quiet."]), ("user", ["audio", "What is this?"])],
+    "image": [("user", ["And this?", "image", "Well?"])],
+    "everything": [("system", ["Hm."]), ("user", ["image"]), ("assistant", ["A voice."]), ("user", ["audio", "So?"])],
+}
+
+
+def messages(name, media):
+    return [
+        {"role": role, "content": [media.get(p) or {"type": "text", "text": p} for p in parts]}
+        for role, parts in CONVERSATIONS[name]
+    ]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return omni.write_tiny(tmp_path_factory.mktemp("omni"))
+
+
+@pytest.fixture(scope="module")
+def expected(checkpoint):
+    oracle, replies = omni.Oracle(checkpoint), {}
+    for name, turns in CONVERSATIONS.items():
+        used = {part for _, parts in turns for part in parts}
+        media = {
+            "audio": [decode(CLIP)[0]] if "audio" in used else None,
+            "images": [PICTURE] if "image" in used else None,
+        }
+        replies[name] = oracle.reply(
+            messages(name, {kind: {"type": kind} for kind in PARTS}), TOKENS, FRAMES, "chelsie", **media
+        )
+    return replies
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint, tmp_path_factory):
+    # Prompts, and the media in them, take several steps.
+    limits = (
+        "*.max_context=512",
+        "*.max_step_tokens=24",
+        "*.max_concurrency=4",
+        "*.dtype=float32",
+        "thinker.tool_parser=hermes",
+    )
+    with Server.tapped(tmp_path_factory.mktemp("server"), checkpoint, "qwen3-omni", *limits) as server:
+        server.wait_until_ready().drain_tap()
+        yield server
+
+
+def ask(server, name):
+    audio = {"voice": "Chelsie", "format": "pcm16", "max_new_tokens": FRAMES, "extra_params": {"temperature": 0}}
+    fields = {"modalities": ["text", "audio"], "audio": audio, "temperature": 0, "max_tokens": TOKENS, "stream": True}
+    chunks = server.sdk.chat.completions.create(model="gpt-audio", messages=messages(name, PARTS), **fields)
+    updates = [chunk.choices[0].delta.model_dump().get("audio") or {} for chunk in chunks]
+    pieces = [base64.b64decode(update["data"]) for update in updates if update.get("data")]
+    assert len(pieces) > 1
+    return "".join(update.get("transcript") or "" for update in updates), np.frombuffer(b"".join(pieces), "<i2") / 32767
+
+
+def assert_official(server, names, expected):
+    with ThreadPoolExecutor() as pool:
+        replies = list(pool.map(lambda name: ask(server, name), names))
+    assert [text for text, _ in replies] == [expected[name][0] for name in names]
+    tapped = [np.concatenate([tensors["codes"] for tensors, _ in payloads]).tolist() for payloads in server.drain_tap()]
+    assert sorted(tapped) == sorted(expected[name][1] for name in names)
+    for name, (_, wave) in zip(names, replies, strict=True):
+        assert (len(wave), wave.std() > 0.01) == (FRAMES * 1920 - 555, True)
+        np.testing.assert_allclose(wave, expected[name][2], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", CONVERSATIONS)
+def test_greedy_text_codes_and_audio_equal_those_of_transformers(server, expected, name):
+    assert_official(server, [name], expected)
+
+
+def test_they_still_do_together_and_from_the_prefix_cache(server, expected):
+    assert_official(server, ["everything"], expected)
+    before = server.wait_until_idle()["cached_tokens_total", "thinker"]
+    assert_official(server, list(CONVERSATIONS), expected)
+    assert server.wait_until_idle()["cached_tokens_total", "thinker"] - before >= 64
+
+
+def test_text_alone_leaves_the_talker_idle_and_can_call_a_tool(server, expected):
+    create, fields = server.sdk.chat.completions.create, {"model": "gpt-audio", "temperature": 0}
+    assert (
+        create(messages=messages("audio", PARTS), max_tokens=TOKENS, **fields).choices[0].message.content
+        == expected["audio"][0]
+    )
+    schema = {
+        "type": "object",
+        "properties": {"on": {"type": "boolean"}},
+        "required": ["on"],
+        "additionalProperties": False,
+    }
+    fields |= {"tools": [{"type": "function", "function": {"name": "lamp", "parameters": schema}}], "max_tokens": 90}
+    reply = create(
+        messages=messages("text", PARTS), tool_choice={"type": "function", "function": {"name": "lamp"}}, **fields
+    )
+    (call,) = reply.choices[0].message.tool_calls
+    assert (call.function.name, list(json.loads(call.function.arguments))) == ("lamp", ["on"])
+    server.wait_until_idle()
+    assert server.drain_tap() == []
+
+
+def test_hanging_up_stops_every_stage(server):
+    fields = {"modalities": ["text", "audio"], "max_tokens": 400, "stream": True, "extra_body": {"ignore_eos": True}}
+    before = server.wait_until_idle()
+    with server.sdk.chat.completions.create(model="gpt-audio", messages=messages("text", PARTS), **fields) as stream:
+        next(chunk for chunk in stream if (chunk.choices[0].delta.model_dump().get("audio") or {}).get("data"))
+    after = server.wait_until_idle()
+    assert all(after["steps_total", stage] - before["steps_total", stage] < 100 for stage in ("thinker", "talker"))
+    assert after["kv_cache_usage_ratio", "talker"] == 0
+    server.drain_tap()
+
+
+def test_what_it_cannot_do_is_named(server):
+    assert "cannot speak a given text" in refusal(server.post({"input": "Hi"}))["message"]
+    broken = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}]
+    assert "image" in refusal(server.http.post("/v1/chat/completions", json={"messages": broken}))["message"]
+    assert [voice["id"] for voice in server.http.get("/v1/audio/voices").json()["voices"]] == [
+        "default",
+        "chelsie",
+        "ethan",
+    ]

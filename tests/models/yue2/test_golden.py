@@ -1,0 +1,162 @@
+"""Against data made by a transcription of the reference's arithmetic, within the tolerances stated with it."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from omni_serve.engines.frames import Draw
+from omni_serve.layers.weights import Weights
+from omni_serve.models.yue2 import vae as vae_module
+from omni_serve.models.yue2.composer import Composer
+from omni_serve.models.yue2.config import MUSIC_END
+from omni_serve.models.yue2.fields import MUSIC, Composition, Latents
+from omni_serve.models.yue2.flow import Flow
+from omni_serve.models.yue2.tokenizer import SongTokenizer, music_prompt
+from omni_serve.models.yue2.vae import Vae
+from omni_serve.pipeline.stage import Setting
+from tests.support.server import Server
+from tests.support.yue2 import published_listings, write_golden
+
+NAMES = ["off", "melody", "full"]
+
+
+@pytest.fixture(scope="module")
+def data(published):
+    return published / "yue2"
+
+
+@pytest.fixture(scope="module")
+def cases(data):
+    described = json.loads((data / "golden/cases.json").read_text())["cases"]
+    return {name: described[name] | dict(np.load(data / f"golden/{name}.npz")) for name in NAMES}
+
+
+def on_cpu(network, folder):
+    return network(Setting(folder, "cpu", "float32", 1, 1))
+
+
+def assert_waveform(samples, case):
+    assert samples.shape == (case["samples"], 2)
+    parts = {"waveform": samples, "waveform_every_97th": samples[::97]}
+    if "waveform_head" in case:
+        parts |= {
+            "waveform_head": samples[: len(case["waveform_head"])],
+            "waveform_tail": samples[-len(case["waveform_tail"]) :],
+        }
+    assert parts.keys() & case.keys()
+    for name in parts.keys() & case.keys():
+        np.testing.assert_allclose(parts[name] / 32767, case[name], rtol=0, atol=1e-3)
+
+
+def test_the_tokenizer_and_the_prompts(data, cases):
+    tokenizer = SongTokenizer(data / "YuE2-3B")
+    for sample in json.loads((data / "golden/cases.json").read_text())["tokenizer"]:
+        assert tokenizer.encode(sample["text"]) == sample["ids"]
+    for case in cases.values():
+        request = case["request"]
+        score = case["abc_tokens"].tolist() if "abc_sampling" in case else tokenizer.encode(request.get("abc", ""))
+        prompt = tokenizer.score_prompt(request["cot"], request["style"], request["lyrics"])
+        assert music_prompt(prompt, score) == case["prompt_ids"].tolist()
+
+
+def test_greedy_songs_through_http_and_the_real_vllm(data, cases, tmp_path):
+    """All at once, so that one is writing its score while the others compose."""
+    changes = {"semantic": {"temperature": 0, "min_tokens": 40}, "abc": {"temperature": 0, "max_tokens": 64}}
+    model, vae = write_golden(tmp_path, data, **changes)
+
+    def sing(name):
+        request, frames = cases[name]["request"], cases[name]["semantic_sampling"]["max_tokens"]
+        extra = {key: request[key] for key in ("cot", "abc") if key in request}
+        body = {"input": request["lyrics"], "instructions": request["style"], "seed": request["seed"]}
+        return server.post(body | {"extra_params": extra, "max_new_tokens": frames, "response_format": "pcm"})
+
+    settings = (f"vae.model={vae}", "*.dtype=float32", "composer.max_context=1024", "composer.max_concurrency=3")
+    with Server.tapped(tmp_path, model, "yue2", *settings) as server, ThreadPoolExecutor() as pool:
+        server.wait_until_ready().drain_tap()
+        replies = dict(zip(NAMES, pool.map(sing, NAMES), strict=True))
+        tapped = {
+            tuple(heading["prompt"]): [tensors["tokens"] for tensors, _ in rest]
+            for (heading, _), *rest in server.drain_tap()
+        }
+        again = sing("off")
+        assert server.wait_until_idle()["cached_tokens_total", "composer"] > 16
+    for name, case in cases.items():
+        expected = case.get("greedy_tokens_no_guidance", case["greedy_tokens"])
+        assert np.concatenate(tapped[tuple(case["prompt_ids"])]).tolist() == expected.tolist()
+    for reply, case in ((replies["off"], cases["off"]), (again, cases["off"]), (replies["melody"], cases["melody"])):
+        assert reply.headers["x-audio-truncated"] == str(case["truncated"]).lower()
+        assert_waveform(np.frombuffer(reply.content, "<i2").reshape(-1, 2), case)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_first_logits_and_the_sampling_distribution(data, cases, tmp_path, name):
+    case, composer = cases[name], on_cpu(Composer, write_golden(tmp_path, data)[0])
+    phase, said = composer.phase(MUSIC), case["greedy_tokens"][: case["dist_step"]].astype(np.int64)
+
+    def attend(layer, *qkv):
+        q, k, v = (part.unflatten(1, (-1, 64)).transpose(0, 1) for part in qkv)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
+
+    def hidden(*ids):
+        x = composer.table[torch.from_numpy(np.concatenate(ids) + 1)]
+        return composer.forward(x, torch.arange(len(x)), attend)[-1:]
+
+    np.testing.assert_allclose(
+        phase.logits(hidden(case["prompt_ids"]))[0].roll(1), case["first_logits"], rtol=0, atol=1e-4
+    )
+    # The golden distribution is guided. The head is linear, so guiding the hidden state does the same.
+    state = hidden(case["prompt_ids"], said)
+    if case["guidance"] != 1:
+        state = torch.lerp(hidden(case["negative_ids"], said), state, case["guidance"])
+    phase.said.restore(0, said - phase.first)
+    draw = Draw(torch.tensor([0]), torch.tensor([len(said)]), torch.tensor([False]), None, None)
+    candidates, odds = (row[0] for row in phase.distribution(state, draw, 3 if name == "off" else 1))
+    ours = dict(zip((candidates[odds > 0] + MUSIC_END + 1).tolist(), odds[odds > 0].tolist(), strict=True))
+    assert ours == pytest.approx(
+        dict(zip(case["dist_ids"].tolist(), case["dist_probs"].tolist(), strict=True)), rel=1e-4
+    )
+
+    count = 400  # Evenly spread uniform numbers must draw each token in proportion.
+    uniforms = ((torch.arange(count) + 0.5) / count)[:, None, None]
+    phase.said.record = lambda *arguments: None
+    many = Draw(*(part.expand(count) for part in (draw.slots, draw.frames, draw.may_end)), None, uniforms)
+    drawn = phase.sample(state.expand(count, -1), many, 1).flatten().tolist()
+    assert {id_: drawn.count(id_) / count for id_ in {*ours, *drawn}} == pytest.approx(ours, abs=1 / count)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_latents_and_waveform(data, cases, tmp_path, monkeypatch, name):
+    case = cases[name]
+    model, vae = write_golden(tmp_path, data, context=case["nar_context"])
+    flow, song = on_cpu(Flow, model), Composition(case["prompt_ids"], case["request"]["seed"], case["greedy_tokens"])
+    chunks = [output.payload.tensors["latents"] for output in map(flow.run, flow.split(song.pack())) if output.payload]
+    assert [len(chunk) for chunk in chunks] == [stop - start for start, stop in case["nar_chunks"]]
+    assert np.linalg.norm(np.concatenate(chunks) - case["latents"]) / np.linalg.norm(case["latents"]) < 2e-5
+
+    monkeypatch.setattr(vae_module, "TILE_FRAMES", 17)
+    decoder = on_cpu(Vae, vae)
+    tiles = [
+        decoder.run(tile).payload.tensors["samples"] for tile in decoder.split(Latents(np.concatenate(chunks)).pack())
+    ]
+    assert len(tiles) > 2
+    assert_waveform(np.concatenate(tiles), case)
+
+
+def test_the_networks_consume_exactly_the_published_tensors_that_inference_needs(data, monkeypatch):
+    def listed(shapes):
+        return Weights(
+            "listing", shapes, lambda key: torch.empty(shapes[key], device="meta"), torch.device("meta"), torch.float32
+        )
+
+    model, vae = map(listed, published_listings(data))
+    monkeypatch.setattr(Weights, "open", lambda path, *place: vae if "Vae" in path.parent.name else model)
+    on_cpu(Composer, data / "YuE2-3B")
+    assert len(model.taken) == 311
+    on_cpu(Flow, data / "YuE2-3B")
+    on_cpu(Vae, data / "YuE2-Vae")
+    assert model.taken == set(model.shapes)
+    assert vae.taken == {name for name in vae.shapes if name.startswith("decoder.")}

@@ -1,0 +1,134 @@
+"""A seeded tiny Qwen3-Omni with a tokenizer, chat template and processor of our own, and transformers as its oracle."""
+
+import json
+import zlib
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import draw, vocabulary
+
+SPECIAL = [
+    *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"),
+    *("<|video_pad|>", "<|audio_start|>", "<|audio_end|>", "<|audio_pad|>", "<tts_pad>", "<tts_bos>", "<tts_eos>"),
+]
+WORDS, MERGES = vocabulary()
+IDS = WORDS | {token: len(WORDS) + n for n, token in enumerate(SPECIAL)}
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{% if part.type == 'audio' %}<|audio_start|><|audio_pad|><|audio_end|>"
+    "{% elif part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}<|im_end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
+)
+
+
+def _decoder(width, layers, **more):
+    sizes = {"hidden_size": width, "intermediate_size": 48, "num_hidden_layers": layers, "rms_norm_eps": 1e-6}
+    return sizes | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32} | more
+
+
+def config():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True}
+    experts |= {"rope_parameters": rope}
+    media = {f"{kind}_token_id": IDS[f"<|{kind}_pad|>"] for kind in ("audio", "image", "video")}
+    media |= {
+        f"{edge}_token_id": IDS[f"<|{edge}|>"] for edge in ("audio_start", "audio_end", "vision_start", "vision_end")
+    }
+    media |= {"position_id_per_seconds": 13}
+    audio = {"d_model": 32, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32, "output_dim": 64}
+    audio |= {"downsample_hidden_size": 8, "n_window": 50, "n_window_infer": 800, "num_mel_bins": 128}
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    vision |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16, "patch_size": 16, "image_size": 64}
+    thinker = {
+        "audio_config": audio,
+        "vision_config": vision,
+        "text_config": _decoder(64, 3, vocab_size=len(IDS), **experts),
+    }
+    talker = {
+        "text_config": _decoder(32, 2, vocab_size=3072, shared_expert_intermediate_size=24, **experts),
+        "code_predictor_config": _decoder(32, 1, vocab_size=2048, num_code_groups=16),
+        "speaker_id": {"ethan": 2302, "chelsie": 2301},
+        "accept_hidden_layer": 2,
+        "num_code_groups": 16,
+        "thinker_hidden_size": 64,
+        "spatial_merge_size": 2,
+        "codec_pad_id": 2148,
+        "codec_bos_id": 2149,
+        "codec_eos_token_id": 2150,
+        "codec_nothink_id": 2155,
+        "codec_think_bos_id": 2156,
+        "codec_think_eos_id": 2157,
+    }
+    code2wav = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "decoder_dim": 64}
+    code2wav |= {"num_attention_heads": 2, "num_key_value_heads": 2, "sliding_window": 5}
+    names = {"im_start": "<|im_start|>", "im_end": "<|im_end|>", "user": "user", "assistant": "assistant"}
+    names |= {f"tts_{name}": f"<tts_{name}>" for name in ("pad", "bos", "eos")}
+    return transformers.Qwen3OmniMoeConfig(
+        thinker_config=thinker | media,
+        talker_config=talker | media,
+        code2wav_config=code2wav,
+        **{f"{name}_token_id": IDS[token] for name, token in names.items()},
+    )
+
+
+def processor():
+    marks = {f"{kind}_token": f"<|{kind}_pad|>" for kind in ("audio", "image", "video")}
+    for kind in ("audio", "vision"):
+        marks |= {f"{kind}_bos_token": f"<|{kind}_start|>", f"{kind}_eos_token": f"<|{kind}_end|>"}
+    merges = [tuple(merge.split()) for merge in MERGES]
+    tokenizer = transformers.Qwen2Tokenizer(IDS, merges, eos_token="<|im_end|>", extra_special_tokens=marks)
+    tokenizer.add_tokens(SPECIAL, special_tokens=True)
+    pictures = {"patch_size": 16, "merge_size": 2, "size": {"shortest_edge": 32 * 32, "longest_edge": 256 * 256}}
+    return transformers.Qwen3OmniMoeProcessor(
+        transformers.Qwen2VLImageProcessor(**pictures),
+        transformers.Qwen2VLVideoProcessor(**pictures),
+        transformers.WhisperFeatureExtractor(feature_size=128),
+        tokenizer,
+        TEMPLATE,
+    )
+
+
+def write_tiny(folder):
+    transformers.Qwen3OmniMoeForConditionalGeneration(config()).save_pretrained(folder, max_shard_size="4MB")
+    processor().save_pretrained(folder)
+    for shard in folder.glob("*.safetensors"):
+        tensors = {}
+        for name, tensor in load_file(shard).items():
+            noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+            tensors[name] = (
+                noise
+                if "embed_tokens" in name or "code_embedding" in name
+                else draw(name.replace("code2wav.", "decoder."), noise)
+            )
+        if "thinker.lm_head.weight" in tensors:  # It writes only ASCII, which decodes the same in any pieces.
+            tensors["thinker.lm_head.weight"][94:] = 0
+        save_file(tensors, shard, {"format": "pt"})
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": IDS["<|im_end|>"]}))
+    return folder
+
+
+class Oracle:
+    def __init__(self, folder):
+        self._model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+        self._processor = transformers.Qwen3OmniMoeProcessor.from_pretrained(folder)
+
+    def reply(self, messages, tokens, frames, speaker, audio=None, images=None):
+        """The text, the codes and their one-piece decode. Transformers uses one token and one frame fewer than it makes."""
+        text = self._processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        inputs, decoded = self._processor(text=text, audio=audio, images=images, return_tensors="pt"), []
+        hook = self._model.code2wav.register_forward_hook(lambda _, given, wave: decoded.append((given[0], wave)))
+        limits = {
+            "thinker_max_new_tokens": tokens + 1,
+            "talker_max_new_tokens": frames + 1,
+            "thinker_eos_token_id": IDS["<|im_end|>"],
+        }
+        ids, _ = self._model.generate(
+            **inputs, **limits, speaker=speaker, thinker_do_sample=False, talker_do_sample=False
+        )
+        hook.remove()
+        ((codes, wave),) = decoded
+        return self._processor.decode(ids[0, -tokens - 1 : -1]), codes[0].T.tolist(), wave.flatten().numpy()
