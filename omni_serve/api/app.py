@@ -14,7 +14,7 @@ from omni_serve.api.chat import chat_routes
 from omni_serve.api.errors import EXPECTED, handle_error
 from omni_serve.api.live import live_routes
 from omni_serve.api.models import model_routes
-from omni_serve.api.operations import operation_routes
+from omni_serve.api.operations import Scrape, operation_routes
 from omni_serve.api.options import HttpOptions
 from omni_serve.api.speech import speech_routes
 from omni_serve.api.transcriptions import transcription_routes
@@ -25,13 +25,13 @@ _PLAYGROUND = Path(__file__).parent / "playground"
 _PAGE_POLICY = "default-src 'self'; media-src 'self' blob:; img-src 'self' data:; frame-ancestors 'none'"
 
 
-def create_app(service: Service, options: HttpOptions) -> FastAPI:
+def create_app(service: Service, options: HttpOptions, all_replicas: Scrape | None = None) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts; /openapi.json stays.
     app = FastAPI(title="omni-serve", docs_url=None, redoc_url=None)
     for routes in (speech_routes, batch_routes, live_routes, voice_routes, chat_routes, transcription_routes):
         app.include_router(routes(service, options))
     app.include_router(model_routes(service))
-    app.include_router(operation_routes(service))
+    app.include_router(operation_routes(service, all_replicas))
 
     @app.get("/", include_in_schema=False)
     async def playground() -> FileResponse:

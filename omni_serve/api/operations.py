@@ -1,5 +1,6 @@
 """The routes for operators: probes, metrics, pause and resume."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -8,8 +9,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from omni_serve.errors import InvalidRequestError
 from omni_serve.service.service import Service
 
+Scrape = Callable[[], Awaitable[bytes]]
 
-def operation_routes(service: Service) -> APIRouter:
+
+def operation_routes(service: Service, all_replicas: Scrape | None) -> APIRouter:
+    """`all_replicas` gives the metrics if this is one replica of several."""
     router, admission = APIRouter(), service.admission
 
     @router.get("/health")
@@ -24,13 +28,18 @@ def operation_routes(service: Service) -> APIRouter:
 
     @router.get("/metrics", response_class=Response)
     async def scrape() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        text = await all_replicas() if all_replicas else generate_latest(service.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @router.post("/pause")
     async def pause(mode: str = "abort") -> dict[str, str]:
         """Abort the running requests, or wait for them. New ones queue until /resume."""
         if mode not in ("abort", "wait"):
             raise InvalidRequestError("mode", "`mode` must be abort or wait.")
+        if all_replicas:
+            raise InvalidRequestError(
+                None, "A pause would reach one replica only, so it is not offered with --replicas."
+            )
         await admission.pause(abort=mode == "abort")
         return {"status": "paused" if admission.paused else "resumed"}
 

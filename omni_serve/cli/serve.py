@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -51,6 +52,13 @@ def serve(
     stall_timeout: Annotated[float, _option("Limits", "Seconds until a silent caller is dropped.", min=0.5)] = 30,
     hang_timeout: Annotated[float, _option("Limits", "Seconds until a stuck worker is restarted.", min=1)] = 60,
     drain_timeout: Annotated[float, _option("Limits", "Seconds that requests get after SIGTERM.", min=0)] = 30,
+    replicas: Annotated[int | None, _option("Ray Serve", "Run this many replicas.", min=1)] = None,
+    max_replicas: Annotated[int | None, _option("Ray Serve", "Add replicas under load, up to this.", min=1)] = None,
+    target_requests: Annotated[int, _option("Ray Serve", "The load on a replica that scaling aims at.", min=1)] = 128,
+    gpus_per_replica: Annotated[float | None, _option("Ray Serve", "Default: 1, if there are any.", min=0)] = None,
+    ray_address: Annotated[
+        str | None, _option("Ray Serve", "An existing cluster, or auto. Default: a new one.")
+    ] = None,
     # Accepted, so that a `vllm serve` line works. What they switch on is always on, or never needed.
     always_on: Annotated[
         bool,
@@ -95,9 +103,17 @@ def serve(
     )
     if not api_key and host not in ("127.0.0.1", "localhost", "::1"):
         log.warning("Anyone who can reach %s can use and pause this server. Consider --api-key.", host)
+    deployment = partial(deploy, model, stage_config, overrides, gpu_memory_utilization)
+    if replicas or max_replicas or ray_address:
+        from omni_serve.cluster.launch import Fleet, serve_replicas
+
+        if ray_address is None:
+            server.listen(host, port).close()
+        fleet = Fleet(replicas or 1, max_replicas, target_requests, gpus_per_replica, ray_address)
+        serve_replicas(fleet, deployment, settings, options, host, port)
+        return
     with server.listen(host, port) as listener:
-        service = Service(deploy(model, stage_config, overrides, gpu_memory_utilization), settings)
-        uvloop.run(server.serve(service, listener, options))
+        uvloop.run(server.serve(Service(deployment(), settings), listener, options))
 
 
 def _listed(values: list[str] | None) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from tests.support.audio import decode, encode
 from tests.support.server import eventually
 from tests.support.wire import refusal
 
-GREEDY = {"model": "gpt-audio", "temperature": 0, "max_completion_tokens": 24}
+GREEDY = {"model": "gpt-audio", "temperature": 0, "max_completion_tokens": 40}
 
 
 def spoken(name):
@@ -27,7 +27,7 @@ def user(content):
 
 @pytest.fixture(scope="module")
 def question(voice_chat):
-    clip = voice_chat.post({"input": "What is the capital of France?", "response_format": "mp3"}).content
+    clip = voice_chat.post({"input": "What do cows drink?", "response_format": "mp3"}).content
     return user([{"type": "input_audio", "input_audio": {"data": base64.b64encode(clip).decode(), "format": "mp3"}}])
 
 
@@ -39,15 +39,15 @@ def assert_says(listener, wave, rate, transcript):
 
 def test_a_spoken_question_gets_a_spoken_answer_whole_and_a_later_turn_can_refer_to_it(voice_chat, question, listener):
     create = voice_chat.sdk.chat.completions.create
-    reply = create(messages=question, **spoken("flac"))
+    reply = create(messages=question, stop=".", **spoken("flac"))
     audio, usage = reply.choices[0].message.audio, reply.usage
-    assert ("Paris" in audio.transcript, reply.choices[0].message.content, reply.model) == (True, None, "voice-chat")
+    assert ("water" in audio.transcript, reply.choices[0].message.content, reply.model) == (True, None, "voice-chat")
     assert base64.b64decode(audio.data).startswith(b"fLaC")
     assert_says(listener, *decode(base64.b64decode(audio.data)), audio.transcript)
     assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
 
     def prompt(**earlier):
-        messages = [*question, {"role": "assistant", **earlier}, *user("And Spain?")]
+        messages = [*question, {"role": "assistant", **earlier}, *user("And cats?")]
         return create(
             messages=messages, model="gpt-audio", max_tokens=1, extra_body={"return_token_ids": True}
         ).prompt_token_ids
@@ -58,13 +58,13 @@ def test_a_spoken_question_gets_a_spoken_answer_whole_and_a_later_turn_can_refer
 
 
 def test_a_spoken_question_gets_a_spoken_answer_streamed(voice_chat, question, listener):
-    fields = spoken("pcm16") | {"stream": True, "stream_options": {"include_usage": True}}
+    fields = spoken("pcm16") | {"stop": ".", "stream": True, "stream_options": {"include_usage": True}}
     *chunks, finish, usage = (
         chunk.model_dump() for chunk in voice_chat.sdk.chat.completions.create(messages=question, **fields)
     )
     *updates, last = [audio for chunk in chunks if (audio := chunk["choices"][0]["delta"].get("audio"))]
     transcript = "".join(update.get("transcript") or "" for update in updates)
-    assert ("Paris" in transcript, [key for key in last if last[key]]) == (True, ["expires_at"])
+    assert ("water" in transcript, [key for key in last if last[key]]) == (True, ["expires_at"])
     assert (finish["choices"][0]["finish_reason"] in ("stop", "length"), usage["usage"]["prompt_tokens"] > 10) == (
         True,
         True,

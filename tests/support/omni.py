@@ -43,6 +43,7 @@ def config():
     audio |= {"downsample_hidden_size": 8, "n_window": 50, "n_window_infer": 800, "num_mel_bins": 128}
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
     vision |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16, "patch_size": 16, "image_size": 64}
+    vision |= {"apply_vit_abs_pos_embed": True}
     thinker = {
         "audio_config": audio,
         "vision_config": vision,
@@ -114,10 +115,12 @@ def write_tiny(folder):
 class Oracle:
     def __init__(self, folder):
         self._model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+        # With both audio and an image, its talker reads this from a config that lacks it.
+        self._model.talker.config.audio_config = self._model.config.thinker_config.audio_config
         self._processor = transformers.Qwen3OmniMoeProcessor.from_pretrained(folder)
 
     def reply(self, messages, tokens, frames, speaker, audio=None, images=None):
-        """The text, the codes and their one-piece decode. Transformers uses one token and one frame fewer than it makes."""
+        """The text, the codes and their one-piece decode. Transformers never uses its last token or frame."""
         text = self._processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         inputs, decoded = self._processor(text=text, audio=audio, images=images, return_tensors="pt"), []
         hook = self._model.code2wav.register_forward_hook(lambda _, given, wave: decoded.append((given[0], wave)))

@@ -115,7 +115,7 @@ class Server:
         return [child for child in children if "omni_serve.pipeline.worker" in child.cmdline()]
 
     def status(self, path):
-        assert self.process.poll() is None, self.log
+        assert self.process.poll() is None, self.log[-6000:]
         try:
             return self.http.get(path).status_code
         except httpx.TransportError:

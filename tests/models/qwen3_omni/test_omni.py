@@ -90,6 +90,7 @@ def ask(server, name):
 
 
 def assert_official(server, names, expected):
+    server.drain_tap()
     with ThreadPoolExecutor() as pool:
         replies = list(pool.map(lambda name: ask(server, name), names))
     assert [text for text, _ in replies] == [expected[name][0] for name in names]
@@ -118,20 +119,16 @@ def test_text_alone_leaves_the_talker_idle_and_can_call_a_tool(server, expected)
         create(messages=messages("audio", PARTS), max_tokens=TOKENS, **fields).choices[0].message.content
         == expected["audio"][0]
     )
-    schema = {
-        "type": "object",
-        "properties": {"on": {"type": "boolean"}},
-        "required": ["on"],
-        "additionalProperties": False,
-    }
-    fields |= {"tools": [{"type": "function", "function": {"name": "lamp", "parameters": schema}}], "max_tokens": 90}
-    reply = create(
-        messages=messages("text", PARTS), tool_choice={"type": "function", "function": {"name": "lamp"}}, **fields
-    )
-    (call,) = reply.choices[0].message.tool_calls
-    assert (call.function.name, list(json.loads(call.function.arguments))) == ("lamp", ["on"])
     server.wait_until_idle()
     assert server.drain_tap() == []
+
+    # Random weights must be made to write a call. vLLM's parser then has to find it.
+    written = '<tool_call>{"name":"lamp","arguments":{"on":true}}</tool_call>'
+    fields |= {"tools": [{"type": "function", "function": {"name": "lamp", "parameters": {"type": "object"}}}]}
+    fields |= {"messages": messages("text", PARTS), "extra_body": {"structured_outputs": {"choice": [written]}}}
+    for spoken in ({}, {"modalities": ["text", "audio"], "audio": {"max_new_tokens": 2}}):
+        (call,) = create(**fields, **spoken).choices[0].message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == ("lamp", {"on": True})
 
 
 def test_hanging_up_stops_every_stage(server):

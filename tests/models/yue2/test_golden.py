@@ -63,9 +63,10 @@ def test_the_tokenizer_and_the_prompts(data, cases):
         assert music_prompt(prompt, score) == case["prompt_ids"].tolist()
 
 
-def test_greedy_songs_through_http_and_the_real_vllm(data, cases, tmp_path):
-    """All at once, so that one is writing its score while the others compose."""
-    changes = {"semantic": {"temperature": 0, "min_tokens": 40}, "abc": {"temperature": 0, "max_tokens": 64}}
+@pytest.mark.parametrize(("names", "fewest"), [(["off", "full"], 40), (["melody"], 200)])
+def test_greedy_songs_through_http_and_the_real_vllm(data, cases, tmp_path, names, fewest):
+    """All at once, so that one is writing its score while the other composes."""
+    changes = {"semantic": {"temperature": 0, "min_tokens": fewest}, "abc": {"temperature": 0, "max_tokens": 64}}
     model, vae = write_golden(tmp_path, data, **changes)
 
     def sing(name):
@@ -77,19 +78,20 @@ def test_greedy_songs_through_http_and_the_real_vllm(data, cases, tmp_path):
     settings = (f"vae.model={vae}", "*.dtype=float32", "composer.max_context=1024", "composer.max_concurrency=3")
     with Server.tapped(tmp_path, model, "yue2", *settings) as server, ThreadPoolExecutor() as pool:
         server.wait_until_ready().drain_tap()
-        replies = dict(zip(NAMES, pool.map(sing, NAMES), strict=True))
+        replies = list(pool.map(sing, names))[:1]
         tapped = {
             tuple(heading["prompt"]): [tensors["tokens"] for tensors, _ in rest]
             for (heading, _), *rest in server.drain_tap()
         }
-        again = sing("off")
-        assert server.wait_until_idle()["cached_tokens_total", "composer"] > 16
-    for name, case in cases.items():
+        if names[0] == "off":
+            replies.append(sing("off"))
+            assert server.wait_until_idle()["cached_tokens_total", "composer"] > 16
+    for case in map(cases.get, names):
         expected = case.get("greedy_tokens_no_guidance", case["greedy_tokens"])
         assert np.concatenate(tapped[tuple(case["prompt_ids"])]).tolist() == expected.tolist()
-    for reply, case in ((replies["off"], cases["off"]), (again, cases["off"]), (replies["melody"], cases["melody"])):
-        assert reply.headers["x-audio-truncated"] == str(case["truncated"]).lower()
-        assert_waveform(np.frombuffer(reply.content, "<i2").reshape(-1, 2), case)
+    for reply in replies:
+        assert reply.headers["x-audio-truncated"] == str(cases[names[0]]["truncated"]).lower()
+        assert_waveform(np.frombuffer(reply.content, "<i2").reshape(-1, 2), cases[names[0]])
 
 
 @pytest.mark.parametrize("name", NAMES)

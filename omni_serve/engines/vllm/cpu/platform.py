@@ -24,8 +24,10 @@ class PortableCpuPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         asynchronous = vllm_config.scheduler_config.async_scheduling
+        executor = vllm_config.parallel_config.distributed_executor_backend
         super().check_and_update_config(vllm_config)
         # The parent turns this off. Keeping it means that a CPU schedules exactly as a GPU does.
         vllm_config.scheduler_config.async_scheduling = asynchronous
+        vllm_config.parallel_config.distributed_executor_backend = executor  # It would add a process to pin cores in.
         vllm_config.parallel_config.worker_cls = "omni_serve.engines.vllm.cpu.worker.PortableCpuWorker"
         vllm_config.compilation_config.custom_ops = ["none"]

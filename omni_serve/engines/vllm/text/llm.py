@@ -56,6 +56,8 @@ class StockLlm:
             "distributed_executor_backend": "uni" if stage.tensor_parallel == 1 else "mp",
             "seed": uuid.uuid4().int % 2**31,
         }
+        if setting.device == "cpu":
+            ours["block_size"] = 16  # As on a GPU. The CPU's default is too coarse for the prefix cache.
         config = AsyncEngineArgs(**ours | arguments).create_engine_config()
         self.engine = AsyncLLM.from_vllm_config(config, stat_loggers=[lambda *_, **__: tally])
 

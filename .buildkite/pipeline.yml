@@ -1,0 +1,36 @@
+# Agents need Python and git. Those in the queue "gpu" have a CUDA GPU, and those in "docker" a Docker engine.
+steps:
+  - label: Lint
+    key: lint
+    command: .ci/lint
+  - label: CPU tests
+    key: cpu
+    command: [.ci/install, ./run pytest]
+    timeout_in_minutes: 30
+  - label: GPU tests
+    depends_on: lint
+    agents: {queue: gpu}
+    command: ./run pytest --numprocesses=0 tests/kernels tests/models
+    timeout_in_minutes: 60
+  - label: Qwen3-TTS on real weights
+    depends_on: lint
+    agents: {queue: gpu}
+    command: .buildkite/check-real-weights
+    timeout_in_minutes: 45
+  - label: Image
+    depends_on: [lint, cpu]
+    agents: {queue: docker}
+    command:
+      - docker build -f docker/Dockerfile -t omni-serve:$BUILDKITE_COMMIT .
+      - docker run --rm --entrypoint omni-serve omni-serve:$BUILDKITE_COMMIT say Hello. -o hello.mp3
+  - label: Newest vLLM and transformers
+    if: build.source == "schedule"  # Add a nightly schedule in the pipeline's settings.
+    soft_fail: true
+    command:
+      - .ci/install
+      - python3 -m venv --clear .venv-newest
+      - .venv-newest/bin/pip install --upgrade pip
+      - .venv-newest/bin/pip install --editable '.[ray]' --group dev
+      - .venv-newest/bin/pip install --upgrade vllm transformers
+      - .venv-newest/bin/pytest
+    timeout_in_minutes: 60

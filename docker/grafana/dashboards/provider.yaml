@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: omni-serve, type: file, options: {path: /etc/grafana/provisioning/dashboards}}

@@ -1,0 +1,1 @@
+"""Replicas on Ray Serve. It needs the `ray` extra."""

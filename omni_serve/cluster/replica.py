@@ -1,0 +1,49 @@
+"""One replica: the whole server, with its own workers, behind Ray Serve's proxy."""
+
+import asyncio
+import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI
+
+from omni_serve.api.app import create_app
+from omni_serve.api.options import HttpOptions
+from omni_serve.cluster.board import REPORT_SECONDS, SharedShelf
+from omni_serve.deployment import Deployment
+from omni_serve.logs import set_up_logging
+from omni_serve.service.service import Service
+from omni_serve.service.settings import Settings
+
+
+class Replica:
+    async def __init__(  # type: ignore[misc]  # Ray Serve awaits it.
+        self, deploy: Callable[[], Deployment], settings: Settings, options: HttpOptions, board: Any, json_logs: bool
+    ) -> None:
+        set_up_logging(json_logs)
+        self._board, self._name, self._options = board, uuid.uuid4().hex, options
+        self._service = Service(await asyncio.to_thread(deploy), settings, partial(SharedShelf, board))
+        await self._service.start()
+        self._tasks = [
+            asyncio.create_task(work) for work in (self._service.pipeline.supervise(), self._keep_reporting())
+        ]
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._service, self._options, self._scrape)
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica whose worker is not back after a few of these."""
+        self._service.check_health()
+
+    async def _scrape(self) -> bytes:
+        self._report()
+        return await self._board.scrape.remote()
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            self._report()
+            await asyncio.sleep(REPORT_SECONDS)
+
+    def _report(self) -> None:
+        self._board.report.remote(self._name, list(self._service.metrics.registry.collect()))
