@@ -9,7 +9,7 @@ from omni_serve.pipeline.stage import Footprint
 QWEN = shipped_configs()["qwen3-tts"]
 
 
-@pytest.mark.parametrize("name", ["piper", "qwen3-tts", "qwen3-tts-base"])
+@pytest.mark.parametrize("name", ["piper", "qwen3-tts", "qwen3-tts-base", "yue2", "whisper", "chat", "qwen3-omni"])
 def test_a_printed_config_loads_as_the_same_config(name, tmp_path):
     config = place(load_config(shipped_configs()[name]), gpus=1)
     (tmp_path / "printed.yaml").write_text(config.to_yaml())
@@ -77,6 +77,19 @@ def test_stages_share_a_process_exactly_when_they_share_a_device():
         placed(1, "code2wav.device=cuda:1")
     with pytest.raises(StartupError, match="must be on one device"):
         placed(1, "code2wav.device=cpu", "code2wav.process=cuda0")
+
+
+def test_a_text_stage_has_its_own_process_and_can_span_gpus(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    config = load_config(shipped_configs()["qwen3-omni-2gpu"], ["thinker.device=cuda:2", "*.tensor_parallel=2"])
+    stages = place(config, gpus=4).stages
+    assert [(stage.process, visible_devices(stage.device, stage.gpus)) for stage in stages] == [
+        ("thinker", "2,3"),
+        ("cuda1", "1"),
+        ("cuda1", "1"),
+    ]
+    with pytest.raises(StartupError, match="asks for 2 GPUs from cuda:2 on, but 3"):
+        place(config, gpus=3)
 
 
 def test_a_workers_gpu_is_counted_among_the_operators(monkeypatch):

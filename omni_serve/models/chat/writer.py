@@ -48,7 +48,7 @@ class Writer:
         return Footprint(size + WORKING_BYTES, 0, per_token, tokens_per_stream=1024, most_streams=128)
 
     def engine_arguments(self) -> dict[str, Any]:
-        stage, template = self._stage, read_template(self._folder)
+        stage, template, config = self._stage, read_template(self._folder), Source(str(self._folder)).config()
         calls = "qwen3_coder" if "<function=" in template else "hermes" if "<tool_call>" in template else None
         thinks = "qwen3" if "enable_thinking" in template and "<think>" in template else ""
         longest = text_config(self._folder).get("max_position_embeddings") or stage.max_context
@@ -56,6 +56,7 @@ class Writer:
             "max_model_len": min(stage.max_context, longest),
             "tool_parser": stage.tool_parser or calls,
             "reasoning_parser": stage.reasoning_parser or thinks,
+            "text_only": "text_config" not in config and "thinker_config" not in config,
         }
 
     async def serve(self, llm: Llm, payload: Payload, onward: Send, aside: Send) -> None:

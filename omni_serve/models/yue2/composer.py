@@ -46,9 +46,8 @@ class Phase:
         """The best candidates in order, and their probabilities, which are NaN if the logits are not finite."""
         preset, logits = self.preset, self.logits(hidden)
         logits[:, -1].masked_fill_(~draw.may_end, -torch.inf)
-        logits = penalised(
-            logits, preset.repetition_penalty ** self.said.counts(draw.slots, draw.frames, self._count + 1)
-        )
+        counts = self.said.counts(draw.slots, draw.frames, self._count + 1)
+        logits = penalised(logits, torch.pow(preset.repetition_penalty, counts))
         top_k = 1 if preset.temperature == 0 else preset.top_k if 0 < preset.top_k < self._count else self._count + 1
         scores, candidates = logits.topk(min(top_k + _TIES * (preset.temperature > 0), self._count + 1))
         odds = (

@@ -33,11 +33,13 @@ _NAME = "served"
 
 class StockLlm:
     def __init__(self, stage: TextStage, arguments: dict[str, Any], bytes_per_token: int, tally: Tally) -> None:
-        """`arguments` are vLLM's, and `tool_parser`."""
+        """`arguments` are vLLM's, and `tool_parser` and `text_only`."""
         setting, arguments = Setting.of(stage), dict(arguments)
         self._stage, self._tool_parser = stage, arguments.pop("tool_parser", None)
         self._reasoning_parser = arguments.get("reasoning_parser", "")
-        graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": batch_sizes(setting.max_concurrency)}
+        graphs: dict[str, Any] = {"cudagraph_mode": "FULL_DECODE_ONLY"}
+        if arguments.pop("text_only", False):  # Then a short prompt can be one graph too.
+            graphs = {"cudagraph_mode": "FULL", "prefill_cudagraph_capture_token_sizes": batch_sizes(512)}
         ours = {
             "model": str(setting.folder),
             "served_model_name": _NAME,
@@ -51,8 +53,9 @@ class StockLlm:
             "enable_prefix_caching": stage.prefix_caching,
             "enforce_eager": setting.device == "cpu",
             "compilation_config": {"mode": 0} | (graphs if setting.device == "cuda" else {}),
-            "kernel_config": dict.fromkeys(("enable_cutedsl_warmup", "enable_flashinfer_autotune"), False)
-            | {"enable_jit_warmup": setting.device == "cuda"},
+            "kernel_config": {
+                f"enable_{step}": False for step in ("jit_warmup", "cutedsl_warmup", "flashinfer_autotune")
+            },
             "distributed_executor_backend": "uni" if stage.tensor_parallel == 1 else "mp",
             "seed": uuid.uuid4().int % 2**31,
         }
