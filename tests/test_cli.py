@@ -106,9 +106,9 @@ def test_bench_measures_closed_and_open_loops(command, puppet_server, tmp_path):
 
 
 def test_bench_counts_gaps(command, puppet_server, tmp_path):
-    too_slow = json.dumps({"input": "slow slow slow slow", "speed": 4})
+    too_slow = json.dumps({"input": "slow " * 8, "speed": 4})
     command(
-        "bench", "--url", puppet_server.url, "--clients", 1, "--seconds", 1, "--extra", too_slow, "--json", "out.json"
+        "bench", "--url", puppet_server.url, "--clients", 1, "--seconds", 2, "--extra", too_slow, "--json", "out.json"
     )
     assert json.loads((tmp_path / "out.json").read_text())[0]["gaps"] == 1
     assert puppet_server.metrics()["playback_gap_seconds_count", None] > 0

@@ -23,6 +23,8 @@ from omni_serve.service.service import Service
 
 EVENT_STREAM = "text/event-stream"
 _PIECE_BYTES = 2**17
+_READING_SECONDS = 0.5
+"""Between an error event and the break. A broken `fetch` discards the events that it has yet to deliver."""
 
 
 class HungUpError(BaseException):
@@ -109,6 +111,7 @@ class Reply(Response):
                 kind = {"type": exchange.error_event} if exchange.error_event else {}
                 with suppress(StalledError):
                     await exchange.event(kind | {"error": describe_error(error)[1]})
+                await asyncio.sleep(_READING_SECONDS)
             await _drop(scope, receive)
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omni_serve.api.app import create_app
 from omni_serve.api.options import HttpOptions
@@ -15,6 +16,21 @@ from omni_serve.deployment import Deployment
 from omni_serve.logs import set_up_logging
 from omni_serve.service.service import Service
 from omni_serve.service.settings import Settings
+
+
+class _WithoutRequestId:
+    """Ray's proxy gives each request an X-Request-Id, and adds it to the reply. Ours would be a second copy."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_without(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [header for header in message["headers"] if header[0] != b"x-request-id"]
+            await send(message)
+
+        await self._app(scope, receive, send_without)
 
 
 class Replica:
@@ -30,7 +46,9 @@ class Replica:
         ]
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._service, self._options, self._scrape)
+        app = create_app(self._service, self._options, self._scrape)
+        app.add_middleware(_WithoutRequestId)
+        return app
 
     async def check_health(self) -> None:
         """Ray replaces a replica whose worker is not back after a few of these."""

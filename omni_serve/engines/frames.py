@@ -72,6 +72,8 @@ class FrameRequest:
     """Which of the network's ways of drawing it needs."""
     activity: str | None = None
     """If set, progress is reported under this name."""
+    ends_with_input: bool = False
+    """Whether its end waits for that of the stage before, which the end of the chain would otherwise cut off."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,7 +33,7 @@ HOOKS = {
     },
     "vllm.v1.request:Request": {"__init__": ["request_id", "prompt_token_ids", "sampling_params", "pooling_params"]},
     "vllm.v1.engine.core:EngineCore": {
-        "__init__": ["vllm_config", "executor_class", "log_stats"],
+        "__init__": ["vllm_config", "executor_class", "collect_stats"],
         "abort_requests": ["request_ids"],
     },
     "vllm.v1.engine.async_llm:AsyncLLM": {

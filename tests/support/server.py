@@ -149,7 +149,8 @@ class Server:
         values = Counter()
         for family in text_string_to_metric_families(self.http.get("/metrics").text):
             for sample in family.samples:
-                values[sample.name.removeprefix("omni_serve_"), [None, *sample.labels.values()][-1]] += sample.value
+                labels = [value for label, value in sample.labels.items() if label != "replica"]
+                values[sample.name.removeprefix("omni_serve_"), [None, *labels][-1]] += sample.value
         return dict(values)
 
     def drain_tap(self):

@@ -20,7 +20,7 @@ def draw(name, shape, device="cpu"):
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     noise, leaf = torch.randn(shape, generator=generator, device=device), name.rpartition(".")[2]
     if leaf == "weight_g":
-        return (0.1 if name.startswith("decoder.layers.8") else 0.7) * (1 + 0.1 * noise)
+        return (0.5 if name.startswith("decoder.layers.8") else 0.7) * (1 + 0.1 * noise)
     if len(shape) == 1:
         return 0.1 * noise + (leaf == "weight")
     return (

@@ -55,6 +55,7 @@ class VllmEngine:
         self._waiting: dict[str, Stream] = {}
         self._running: dict[str, Stream] = {}
         self._feedback.streams = self._running
+        self._input_open: dict[str, End | None] = {}  # Those that end with their input, and how, once that is known.
         self._in_flight: deque[_Step] = deque()
         self._step_began = 0.0
         self._capacity = Capacity()
@@ -64,6 +65,8 @@ class VllmEngine:
         self._opened[message.request_id] = message.playback
 
     def feed(self, chunk: Chunk) -> None:
+        if chunk.end and (end := self._input_open.pop(chunk.request_id, None)):
+            self._emit(Chunk(chunk.request_id, None, end))
         if chunk.payload is None:
             if chunk.end and self._opened.pop(chunk.request_id, None):  # There is nothing to say.
                 self._emit(chunk)
@@ -80,6 +83,8 @@ class VllmEngine:
                 job = replace(job, max_frames=min(job.max_frames, room))  # Reaching it is reported as truncation.
                 block_size = BLOCK_SIZE if self._stage.prefix_caching else None
                 self._waiting[chunk.request_id] = Stream(chunk.request_id, job, playback, block_size)
+                if job.ends_with_input and not chunk.end:
+                    self._input_open[chunk.request_id] = None
         except Exception as error:  # The request boundary: this request's input is at fault.
             self.cancel(chunk.request_id)
             self._emit(failure(self._stage.name, chunk.request_id, error))
@@ -90,6 +95,7 @@ class VllmEngine:
 
     def cancel(self, request_id: str) -> None:
         self._opened.pop(request_id, None)
+        self._input_open.pop(request_id, None)
         self._waiting.pop(request_id, None)
         if self._running.pop(request_id, None) is not None:
             self._core.abort_requests([request_id])
@@ -176,7 +182,10 @@ class VllmEngine:
         end = None
         if ended or stream.frames_made >= stream.most_frames:
             end = End(truncated=not ended, input_tokens=stream.num_prompt_tokens, output_tokens=stream.frames_made)
+            early = stream.request_id in self._input_open
             self.cancel(stream.request_id)
+            if early:
+                self._input_open[stream.request_id], end = end, None
             if stream.job.echo:
                 self._emit(Aside(stream.request_id, self._network.write(stream.codes[: stream.frames_made])))
         elif not (stream.playback.wants_chunk(seconds, now) or stream.must_wait_for_text):

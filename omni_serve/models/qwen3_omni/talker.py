@@ -120,4 +120,5 @@ class Talker(BaseTalker):
             Prompt(self.rows(layout.ids), vectors, layout.places),
             self.text(layout.text_queue, None),
             *(handover.max_frames, handover.seed, handover.sampling, handover.repetition_penalty),
+            ends_with_input=True,
         )

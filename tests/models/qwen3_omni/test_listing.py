@@ -20,7 +20,7 @@ from tests.support import omni
 
 # Builds the full-size thinker without memory. vLLM refuses a tensor that it has no place for.
 THINKER = """
-import json, sys, torch
+import functools, json, sys, torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
@@ -28,6 +28,7 @@ from vllm import ModelRegistry
 import omni_serve.engines.vllm.cpu.experts
 from omni_serve.engines.vllm.text.thinker import Thinker
 folder, shapes = sys.argv[1], json.load(sys.stdin)
+torch.tensor = functools.partial(torch.tensor, device="cpu")  # The audio tower works out a size with one.
 ModelRegistry.register_model("Qwen3OmniMoeThinkerForConditionalGeneration", Thinker)
 arguments = EngineArgs(folder, dtype="float32", enforce_eager=True, additional_config={"hidden_layer": 24})
 with set_current_vllm_config(config := arguments.create_engine_config()):

@@ -131,6 +131,14 @@ def test_text_alone_leaves_the_talker_idle_and_can_call_a_tool(server, expected)
         assert (call.function.name, json.loads(call.function.arguments)) == ("lamp", {"on": True})
 
 
+def test_the_text_is_whole_when_the_audio_is_cut_short(server):
+    fields = {"model": "gpt-audio", "messages": messages("text", PARTS), "temperature": 0, "max_tokens": 40}
+    written = server.sdk.chat.completions.create(**fields).choices[0].message.content
+    spoken = server.sdk.chat.completions.create(**fields, modalities=["text", "audio"], audio={"max_new_tokens": 2})
+    assert (spoken.choices[0].message.audio.transcript, spoken.choices[0].finish_reason) == (written, "length")
+    assert spoken.usage.completion_tokens_details.audio_tokens == 2
+
+
 def test_hanging_up_stops_every_stage(server):
     fields = {"modalities": ["text", "audio"], "max_tokens": 400, "stream": True, "extra_body": {"ignore_eos": True}}
     before = server.wait_until_idle()

@@ -85,12 +85,12 @@ def test_a_song_cannot_be_had_over_the_websocket(songs):
 
 
 def test_a_failed_synthesis_is_a_500_and_preempted_neighbours_are_unharmed(songs):
-    neighbours = [SONG | {"instructions": f"{n}" * 60, "max_new_tokens": 20, "seed": n} for n in range(2)]
+    neighbours = [SONG | {"instructions": f"{n}" * 40, "max_new_tokens": 59, "seed": n} for n in range(2)]
     songs.drain_tap()
     with ThreadPoolExecutor() as pool:
         alone = [reply.content for reply in pool.map(songs.post, neighbours)]
         tokens, before = sorted(streams(songs)), songs.wait_until_idle()
-        doomed = SONG | {"instructions": "z" * 60, "max_new_tokens": TOO_LONG}
+        doomed = SONG | {"instructions": "z" * 40, "max_new_tokens": TOO_LONG}
         failed, *together = pool.map(songs.post, [doomed, *neighbours])
     assert "not finite" in refusal(failed, 500)["message"]
     assert sorted(streams(songs))[:2] == tokens
