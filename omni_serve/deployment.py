@@ -80,6 +80,9 @@ def _resolve(
     """The name to serve under, and the config."""
     if path is None and str(model).lower() in shipped_configs() and not Path(str(model), "config.json").exists():
         path, model = shipped_configs()[str(model).lower()], None
+    if path is None and "/" not in str(model) and not Path(str(model)).is_dir():
+        shipped = ", ".join(shipped_configs())
+        raise StartupError(f"'{model}' is not a folder, a hub id (owner/name) or a shipped stage config: {shipped}.")
     path = path or registry.stage_config_for(Source(str(model)))
     if "parts" not in read_yaml(path, dict[str, Any]):
         config = load_config(path, overrides)

@@ -17,7 +17,7 @@ from omni_serve.audio.encoders import Samples
 from omni_serve.audio.formats import FormatName, format_of
 from omni_serve.audio.rendering import Renderer
 from omni_serve.deployment import deploy
-from omni_serve.errors import InvalidRequestError, UnavailableError
+from omni_serve.errors import InvalidRequestError, StartupError, UnavailableError
 from omni_serve.service.jobs import Job
 from omni_serve.service.narration import rendered
 from omni_serve.service.service import Service
@@ -36,6 +36,7 @@ class Options(TypedDict, total=False):
     voice: str
     instructions: str
     language: str
+    task_type: str
     speed: float
     sample_rate: int
     ref_audio: str | Path | bytes
@@ -44,6 +45,7 @@ class Options(TypedDict, total=False):
     speaker_embedding: list[float]
     non_streaming_mode: bool
     max_new_tokens: int
+    initial_codec_chunk_frames: int
     seed: int
     extra_params: dict[str, Any]
 
@@ -71,6 +73,8 @@ def load(
     voices_dir: str | Path | None = None,
 ) -> "Model":
     """Start a model's workers. The arguments are those of `omni-serve serve`; `overrides` is its `--set`."""
+    if not isinstance(overrides or {}, Mapping):
+        raise StartupError('`overrides` must be a mapping, such as {"talker.max_concurrency": 16}.')
     changes = [f"{key}={value}" for key, value in (overrides or {}).items()]
     deployment = deploy(str(model) if model else None, Path(stage_config) if stage_config else None, changes)
     return Model(Service(deployment, Settings(voices_dir=Path(voices_dir or default_voices_dir()))))

@@ -1,3 +1,4 @@
+import json
 import os
 from contextlib import ExitStack
 from pathlib import Path
@@ -5,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from omni_serve.deployment import deploy
+from omni_serve.models.piper import voice_file
 from omni_serve.pipeline.placement import gpu_count
 from tests.support.server import Server
 
@@ -63,10 +66,22 @@ def puppet_server(tmp_path_factory):
         yield server.wait_until_ready()
 
 
+def steady_voice(folder):
+    """The default voice without its noise, which cannot be seeded. Whisper then hears the same in every run."""
+    model = voice_file(Path(deploy("piper", None, []).config.stages[0].model))
+    config = json.loads(Path(f"{model}.json").read_text())
+    config["inference"] |= {"noise_scale": 0, "noise_w": 0}
+    folder.mkdir()
+    (folder / model.name).symlink_to(model)
+    (folder / f"{model.name}.json").write_text(json.dumps(config))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def voice_chat(tmp_path_factory):
     """Whisper, SmolLM2 and Piper, on their real weights."""
-    folder, arguments = tmp_path_factory.mktemp("voice_chat"), ("serve", "voice-chat", "--max-num-seqs", 4)
+    folder = tmp_path_factory.mktemp("voice_chat")
+    arguments = ("serve", "voice-chat", "--max-num-seqs", 4, "--set", f"speech.model={steady_voice(folder / 'piper')}")
     with Server(folder, *arguments, environment={"CUDA_VISIBLE_DEVICES": ""}) as server:
         yield server.wait_until_ready()
 

@@ -10,6 +10,9 @@ from omni_serve.chat.request import ChatRequest
 from omni_serve.service.chatter import Piece, Spoken
 from omni_serve.service.history import History
 
+_WHOLE_BYTES = 6
+"""Whole samples, in whole groups of base64."""
+
 
 class SpokenReply:
     def __init__(self, exchange: Exchange, request: ChatRequest, renderer: Renderer, history: History) -> None:
@@ -35,8 +38,8 @@ class SpokenReply:
                 before = self._renderer.seconds
                 await self._sound(await self._renderer.push(piece), self._renderer.seconds - before)
         expiry = {}
-        if self._exchange.job.audio_seconds:  # A bare tool call has no audio.
-            await self._sound(await self._renderer.push(None), 0.0)
+        if self._exchange.job.audio_seconds or not self._calls:  # A bare tool call has no audio.
+            await self._sound(await self._renderer.push(None), 0.0, last=True)
             expiry = {"expires_at": self._history.remember(self._id, self._transcript)}
         if self._exchange.job.truncated:
             self._finish_reason = "length"
@@ -60,10 +63,12 @@ class SpokenReply:
             if delta and self._streams:
                 await self._chunk(delta, logprobs=choice.get("logprobs"))
 
-    async def _sound(self, data: bytes, seconds: float) -> None:
-        if not self._streams:
-            self._audio += data
-        elif data:
+    async def _sound(self, data: bytes, seconds: float, last: bool = False) -> None:
+        self._audio += data
+        # OpenAI's SDK joins the deltas before it decodes them, so only the last may have base64's padding.
+        ready = len(self._audio) - (0 if last else len(self._audio) % _WHOLE_BYTES)
+        if self._streams and ready:
+            data, self._audio = bytes(self._audio[:ready]), self._audio[ready:]
             await self._chunk({"audio": {"id": self._id, "data": data}}, seconds)
 
     def _count(self, frames: int) -> None:

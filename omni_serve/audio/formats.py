@@ -41,5 +41,5 @@ def format_of(path: Path) -> FormatName:
     suffixes: dict[str, FormatName] = {".ogg": "opus", ".ulaw": "mulaw"}
     suffixes.update((f".{name}", name) for name in MEDIA_TYPES)
     if path.suffix.lower() not in suffixes:
-        raise InvalidRequestError("response_format", f"{path.name} names no format. End it in {', '.join(suffixes)}.")
+        raise InvalidRequestError("response_format", f"'{path}' names no format. End it in {', '.join(suffixes)}.")
     return suffixes[path.suffix.lower()]

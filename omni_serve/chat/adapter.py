@@ -55,6 +55,8 @@ class Segment:
     text: str
     tokens: list[int]
     avg_logprob: float | None
+    truncated: bool = False
+    """Whether the model never ended its window, as when it repeats itself."""
 
 
 Ask = Callable[[Payload], Awaitable[Payload]]

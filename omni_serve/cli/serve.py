@@ -4,7 +4,7 @@ import json
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -46,7 +46,7 @@ def serve(
     tensor_parallel_size: Annotated[int | None, _option("Limits", "GPUs for each text stage.", min=1)] = None,
     tool_call_parser: Annotated[str | None, typer.Option(help="vLLM's parser for the chat model's tool calls.")] = None,
     reasoning_parser: Annotated[str | None, typer.Option(help="vLLM's parser for its reasoning.")] = None,
-    dtype: Annotated[str, _option("Limits", "auto, bfloat16 or float32.")] = "auto",
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], _option("Limits", "float16 would overflow.")] = "auto",
     max_queue: Annotated[int | None, _option("Limits", "Requests that may wait before 429 is sent.", min=0)] = None,
     max_connections: Annotated[int, _option("Limits", "Open sockets.", min=1)] = 4096,
     stall_timeout: Annotated[float, _option("Limits", "Seconds until a silent caller is dropped.", min=0.5)] = 30,
@@ -80,7 +80,11 @@ def serve(
     set_up_logging(log_json)
     if api_key is not None and not api_key.strip():
         raise StartupError("The API key is empty. Give one, or leave --api-key out.")
-    shorthands = {"max_concurrency": max_num_seqs, "max_context": max_model_len, "dtype": dtype != "auto" and dtype}
+    shorthands: dict[str, object] = {
+        "max_concurrency": max_num_seqs,
+        "max_context": max_model_len,
+        "dtype": dtype != "auto" and dtype,
+    }
     shorthands |= {"tensor_parallel": tensor_parallel_size, "tool_parser": tool_call_parser}
     shorthands |= {"reasoning_parser": reasoning_parser}
     overrides = [*(f"*.{key}={value}" for key, value in shorthands.items() if value), *(overrides or [])]

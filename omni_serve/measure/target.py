@@ -26,6 +26,10 @@ class Target:
     api_key: str | None
     fields: dict[str, Any]
 
+    def __post_init__(self) -> None:
+        if not self.url.lower().startswith(("http://", "https://")):
+            raise StartupError(f"--url must begin with http:// or https://, as in http://{self.url}")
+
     @property
     def speech_url(self) -> str:
         return self.url.rstrip("/").removesuffix("/v1") + "/v1/audio/speech"
@@ -41,7 +45,7 @@ class Target:
         try:
             reply = httpx.post(self.speech_url, json=self.body(text) | more, headers=self.headers, timeout=600)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise StartupError(f"No reply from {self.speech_url}: {error}. Is the server running?") from None
+            raise StartupError(f"No reply from {self.speech_url} ({error}). Is the server running?") from None
         if reply.status_code != 200:
             raise StartupError(f"The server answered {reply.status_code}: {reply.text[:500]}")
         return reply.content

@@ -12,7 +12,7 @@ from omni_serve.errors import InvalidRequestError
 from omni_serve.service.media import read_media
 from omni_serve.service.settings import Settings
 from omni_serve.speech.adapter import Abilities, Likeness
-from omni_serve.speech.request import SpeechOptions
+from omni_serve.speech.request import DEFAULT_VOICE, OPENAI_VOICES, SpeechOptions
 from omni_serve.voices.store import Voice, VoiceStore
 
 _CACHED_VOICES = 32
@@ -81,4 +81,8 @@ class Likenesses:
 
     async def _load(self, name: str) -> Likeness | None:
         found = await asyncio.to_thread(self.store.read, name)
-        return found and await self.of(*found, "voice")
+        if found is None or (
+            found[0].type not in self.types and name.strip().lower() in (DEFAULT_VOICE, *OPENAI_VOICES)
+        ):
+            return None  # Another model's voice, in a shared folder, does not hide a built-in name.
+        return await self.of(*found, "voice")

@@ -1,7 +1,10 @@
 """A deployment that is running: its pipeline, its queue, its records and whichever models it has."""
 
+import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
 from omni_serve.chat.adapter import ChatAdapter, TranscriptionAdapter
 from omni_serve.deployment import Deployment
@@ -43,14 +46,17 @@ class Service:
         return self.models.speaker
 
     def lacks(self, ability: str) -> InvalidRequestError:
-        message = f"The `model` served here, {self.name}, cannot {ability}. GET /v1/models says what it can do."
+        message = (
+            f"The `model` served here, {self.name}, cannot {ability}. On a server, /v1/models says what it can do."
+        )
         return InvalidRequestError("model", message, "unsupported_model")
 
     async def start(self) -> None:
         await self.pipeline.start()
         unrecorded = Metrics(self.pipeline, self.admission, [])
+        no_voices = replace(self.settings, voices_dir=Path(os.devnull))  # What callers stored cannot stop a start.
         try:
-            await Models(self._deployment, self.pipeline, unrecorded, self.settings, Shelf("replies", 1)).warm_up()
+            await Models(self._deployment, self.pipeline, unrecorded, no_voices, Shelf("replies", 1)).warm_up()
         except (GenerationError, InvalidRequestError, UnavailableError) as error:
             raise StartupError(f"The warm-up request failed. {error}") from None
         slots = min(stage.max_concurrency or 1 for stage in self.pipeline.config.stages)

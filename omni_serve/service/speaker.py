@@ -62,9 +62,9 @@ class Speaker:
                 message = "`non_streaming_mode` needs the whole text first, so it cannot follow tokens."
                 raise InvalidRequestError("non_streaming_mode", message)
             options = options.model_copy(update={"non_streaming_mode": False})
-        if stored := await self.likenesses.stored(options):
+        if likeness := await self.likenesses.stored(options) or await self.likenesses.given(options):
             options = options.model_copy(update={"voice": DEFAULT_VOICE})
-        plan = self.adapter.plan(options, stored or await self.likenesses.given(options))
+        plan = self.adapter.plan(options, likeness)
         return self._narration(job, options, plan, granularity, live)
 
     async def add_voice(

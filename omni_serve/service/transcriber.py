@@ -20,6 +20,7 @@ from omni_serve.service.jobs import Job
 LONGEST_RECORDING = 1800.0
 _WINDOWS_AT_ONCE = 4
 _SILENT_BELOW = 0.001  # Whisper makes up words for silence.
+_SHORTEST_RETRY = 8.0
 _QUIET_SAMPLES = LISTENING_RATE // 5
 _decoders = ThreadPoolExecutor(2)
 
@@ -46,6 +47,10 @@ def windows(wave: Wave, seconds: float) -> Iterator[tuple[int, Wave]]:
     yield start, wave[start:]
 
 
+def _audible_windows(wave: Wave, seconds: float) -> Iterator[tuple[int, Wave]]:
+    return (pair for pair in windows(wave, seconds) if np.abs(pair[1]).max() > _SILENT_BELOW)
+
+
 class Transcription:
     def __init__(
         self, adapter: TranscriptionAdapter, generate: Callable[[str, Playback], Generation], job: Job
@@ -56,22 +61,30 @@ class Transcription:
     async def segments(self, wave: Wave, hints: Hints) -> AsyncGenerator[Segment, None]:
         self._adapter.check(hints)
         self.language = hints.language
-        heard = (pair for pair in windows(wave, self._adapter.window_seconds) if np.abs(pair[1]).max() > _SILENT_BELOW)
+        heard = _audible_windows(wave, self._adapter.window_seconds)
         while group := list(itertools.islice(heard, _WINDOWS_AT_ONCE)):
             self.language = self.language or await self._adapter.language(group[0][1], self._ask)
             hints = replace(hints, language=self.language)
-            tasks = [asyncio.create_task(self._adapter.transcribe(window, hints, self._ask)) for _, window in group]
+            tasks = [asyncio.create_task(self._transcribe(start, window, hints)) for start, window in group]
             try:
-                for (start, _), task in zip(group, tasks, strict=True):
+                for task in tasks:
                     for segment in await task:
-                        offset = start / LISTENING_RATE
-                        yield replace(
-                            segment, start=round(offset + segment.start, 2), end=round(offset + segment.end, 2)
-                        )
+                        yield segment
             finally:
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _transcribe(self, start: int, window: Wave, hints: Hints) -> list[Segment]:
+        """A window that sends the model into a loop is heard again in shorter ones."""
+        segments, seconds = await self._adapter.transcribe(window, hints, self._ask), len(window) / LISTENING_RATE
+        if any(segment.truncated for segment in segments):
+            if seconds > _SHORTEST_RETRY:
+                parts = _audible_windows(window, 0.6 * seconds)
+                return [heard for at, part in parts for heard in await self._transcribe(start + at, part, hints)]
+            self._job.truncated = True
+        offset = start / LISTENING_RATE
+        return [replace(s, start=round(offset + s.start, 2), end=round(offset + s.end, 2)) for s in segments]
 
     async def _ask(self, payload: Payload) -> Payload:
         generation = self._generate(self._job.next_id(), Playback(self._job.arrived_at, live=False))

@@ -1,5 +1,6 @@
 """The body of POST /v1/audio/speech."""
 
+import secrets
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
@@ -22,6 +23,11 @@ _MODEL_FIELDS = (
     "instructions", "language", "task_type", "ref_audio", "ref_text", "x_vector_only_mode", "speaker_embedding",
     "non_streaming_mode", "max_new_tokens", "initial_codec_chunk_frames", "seed", "extra_params",
 )  # fmt: skip
+
+
+def draw_seed() -> int:
+    """Small enough for JavaScript to read from JSON without rounding it."""
+    return secrets.randbits(53)
 
 
 class SpeechOptions(BaseModel):
@@ -96,7 +102,7 @@ class SpeechOptions(BaseModel):
         if name == DEFAULT_VOICE or name in OPENAI_VOICES:
             return None
         known = ", ".join([DEFAULT_VOICE, *sorted(voices)[:20]])
-        advice = f"Use {known}, one of OpenAI's names, or another from GET /v1/audio/voices."
+        advice = f"Use {known}, one of OpenAI's names, or a stored voice. A server lists them at /v1/audio/voices."
         raise InvalidRequestError("voice", f"There is no `voice` '{self.voice}'. {advice}")
 
 

@@ -8,8 +8,8 @@ LONGEST_PAUSE = 10.0
 MOST_PAUSE = 1800.0
 """Seconds in one request."""
 LONGEST_TAG = 48
-TAG = re.compile(r"<break\b[^<>]{0,41}>", re.IGNORECASE)
-UNFINISHED_TAG = re.compile(r"<(?:b(?:r(?:e(?:a(?:k\b[^<>]{0,41})?)?)?)?)?\Z", re.IGNORECASE)
+TAG = re.compile(r"<break\b[^<>]{0,41}>|</break>", re.IGNORECASE)
+UNFINISHED_TAG = re.compile(r"</?(?:b(?:r(?:e(?:a(?:k\b[^<>]{0,41})?)?)?)?)?\Z", re.IGNORECASE)
 _VALID = re.compile(r"""<break(?:\s+time\s*=\s*(["'])([0-9]*\.?[0-9]+)\s*(m?s)\1)?\s*/?>""", re.IGNORECASE)
 
 
@@ -20,6 +20,8 @@ class Pauses:
         self._total = 0.0
 
     def read(self, tag: str) -> float:
+        if tag.startswith("</"):  # SSML may close the tag apart.
+            return 0.0
         match = _VALID.fullmatch(tag)
         if match is None:
             raise InvalidRequestError("input", f'`input` has the tag {tag}. Write a pause as <break time="500ms"/>.')

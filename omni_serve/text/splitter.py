@@ -56,9 +56,10 @@ class Splitter:
             return self._words(len(self._text), last=self.closed)
         if not self._given:
             self._text = self._text.lstrip()
-            if tag := TAG.match(self._text):
-                self._text, self._first = self._text[tag.end() :], False
-                return Pause(self._pauses.read(tag[0]))
+            while tag := TAG.match(self._text):
+                self._text, self._first = self._text[tag.end() :].lstrip(), False
+                if seconds := self._pauses.read(tag[0]):
+                    return Pause(seconds)
         window = self._text[: self._longest + LONGEST_TAG + 1]
         if tag := TAG.search(window):
             window = window[: tag.start()]

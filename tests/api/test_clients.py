@@ -73,6 +73,11 @@ def test_home_assistants_wyoming_bridge(default_server):
     assert is_speech(*decode(b"".join([first[44:], *rest]), "pcm", 24_000))
 
 
+def test_piper_reads_double_brackets_as_text(voice_chat, listener):
+    wave = voice_chat.speak({"input": "Please open the [[Morning Garden]] page."})
+    assert "morning garden" in listener.transcribe(wave, 24_000).lower()
+
+
 def test_naris_load_generator(servers):
     server = servers("custom_voice")
     fields = {"voice": "Ryan", "language": "English", "response_format": "pcm", "stream": True, "max_new_tokens": 4}

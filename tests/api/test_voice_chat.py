@@ -113,7 +113,7 @@ def test_text_alone_works_as_on_vllm_with_sampling_and_tools(voice_chat):
     schema = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
     function = {"name": "paint", "parameters": schema | {"additionalProperties": False}}
     tools = {"tools": [{"type": "function", "function": function}]}
-    with pytest.raises(openai.BadRequestError, match="tool_parser"):
+    with pytest.raises(openai.BadRequestError, match="--tool-call-parser"):
         create(**fields | tools)
 
 
@@ -140,6 +140,23 @@ def test_text_alone_works_as_on_vllm_with_sampling_and_tools(voice_chat):
 def test_what_the_pipeline_cannot_do_is_a_400_naming_it(voice_chat, fields, param, stream):
     reply = voice_chat.http.post("/v1/chat/completions", json={"messages": user("Hi"), "stream": stream} | fields)
     assert refusal(reply)["param"] == param
+
+
+def test_the_sdks_stream_helper_can_join_the_audio(voice_chat):
+    fields = spoken("pcm16") | {"messages": user("Count to three."), "max_completion_tokens": 14}
+    with voice_chat.sdk.chat.completions.stream(**fields) as stream:
+        deltas = [event.chunk.choices[0].delta.model_dump() for event in stream if event.type == "chunk"]
+        joined = stream.current_completion_snapshot.choices[0].message.audio.data
+    pieces = [base64.b64decode(data) for delta in deltas if (data := (delta.get("audio") or {}).get("data"))]
+    assert {len(piece) % 6 for piece in pieces[:-1]} == {0}
+    assert base64.b64decode(joined) == b"".join(pieces)
+
+
+@pytest.mark.parametrize("name", ["wav", "mp3", "flac", "opus", "aac"])
+def test_a_reply_without_words_has_an_empty_transcript(voice_chat, name):
+    end_at_once = {"logit_bias": {"2": 100}}
+    reply = voice_chat.sdk.chat.completions.create(messages=user("Hi"), **spoken(name), **end_at_once)
+    assert reply.choices[0].message.audio.transcript == ""
 
 
 def test_a_speech_model_says_that_it_cannot_chat_or_transcribe(puppet_server):
@@ -176,6 +193,11 @@ def test_each_transcript_format(voice_chat, name, pattern):
         "/v1/audio/transcriptions", data={"response_format": name, "language": "en"}, files=files
     )
     assert re.fullmatch(pattern, reply.text, re.IGNORECASE), reply.text
+
+
+def test_too_many_stop_strings_are_told_the_limit(voice_chat):
+    reply = voice_chat.http.post("/v1/chat/completions", json={"messages": user("Hi"), "stop": list("abcde")})
+    assert "at most 4" in refusal(reply)["message"]
 
 
 def test_silence_is_no_words_and_mistakes_are_named(voice_chat):

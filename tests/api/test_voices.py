@@ -58,6 +58,24 @@ def test_the_sdk_makes_a_voice_that_can_stand_in_for_one_of_openais(servers):
     server.http.delete("/v1/audio/voices/onyx")
 
 
+def test_a_clip_in_the_request_goes_before_a_stored_voice(servers):
+    server, clip = servers("base"), {"ref_audio": Clip(1.1).data_url(), "x_vector_only_mode": True}
+    upload(server, CLIP.wav(), name="ada")
+    assert np.array_equal(server.speak(SAY | clip | {"voice": "ada"}), server.speak(SAY | clip))
+    server.http.delete("/v1/audio/voices/ada")
+
+
+def test_another_models_voice_does_not_hide_a_built_in_name(servers):
+    server = servers("voice_design")
+    store, before = VoiceStore(server.voices_dir), server.speak(SAY)
+    for name in ("default", "alloy", "ada"):
+        store.write(Voice(name=name, type="speaker_embedding", created_at=0, embedding=[1.0]), b"")
+    assert all(np.array_equal(server.speak(SAY | {"voice": name}), before) for name in ("default", "Alloy"))
+    assert "of the type speaker_embedding" in refusal(server.post(SAY | {"voice": "ada"}))["message"]
+    for name in ("default", "alloy", "ada"):
+        store.delete(name)
+
+
 def test_an_embedding_speaks_the_same_stored_or_sent(servers):
     server, embedding = servers("base"), np.random.default_rng(0).normal(size=64).tolist()
     assert upload(server, name="vector", speaker_embedding=json.dumps(embedding)).json()["embedding_dim"] == 64

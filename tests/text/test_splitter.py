@@ -67,6 +67,8 @@ def test_clauses():
 def test_pauses():
     text = "A <break time=\"500ms\"/><BREAK time='1.5s' />B<break/> <b>c</b> < d <breaker>"
     assert split([text], "none") == ["A", Pause(0.5), Pause(1.5), "B", Pause(0.5), "<b>c</b> < d <breaker>"]
+    for granularity in ("none", "token"):
+        assert split(list('A <break time="1s"></break> B'), granularity) == ["A", Pause(1), "B"]
 
 
 @pytest.mark.parametrize("text", ['<break time="11s"/>', '<break time="soon"/>', '<break time="10s"/>' * 181])

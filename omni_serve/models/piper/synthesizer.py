@@ -1,5 +1,7 @@
 """Speaks a script sentence by sentence with Piper's ONNX model."""
 
+import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,6 +28,7 @@ Sentence = tuple[list[str], int | None]
 class Synthesizer(ThreadedNetwork[Sentence]):
     def __init__(self, setting: Setting) -> None:
         super().__init__()
+        logging.getLogger("piper").setLevel(logging.ERROR)  # Its warnings quote the text.
         self._voice = PiperVoice.load(voice_file(setting.folder))
 
     @staticmethod
@@ -34,8 +37,8 @@ class Synthesizer(ThreadedNetwork[Sentence]):
 
     def split(self, payload: Payload) -> list[Sentence]:
         script = Script.unpack(payload)
-        # eSpeak takes a C string, so it would stop reading at a NUL.
-        sentences = self._voice.phonemize(script.text.replace("\0", " "))
+        # eSpeak would stop reading at a NUL, and Piper would take what is in [[ ]] for phonemes.
+        sentences = self._voice.phonemize(re.sub(r"\0|\[{2,}|\]{2,}", " ", script.text))
         pieces = [piece for phonemes in sentences for piece in cut_at_words(phonemes, _LONGEST_SENTENCE)]
         return [(piece, script.speaker) for piece in pieces or [[]]]  # Bare punctuation is a pause.
 

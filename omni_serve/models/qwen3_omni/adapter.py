@@ -1,6 +1,5 @@
 """What Qwen3-Omni can do."""
 
-import secrets
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from omni_serve.models.qwen3_omni.fields import Manner
 from omni_serve.pipeline.config import PipelineConfig
 from omni_serve.pipeline.payload import Payload
 from omni_serve.speech.adapter import Abilities
-from omni_serve.speech.request import SpeechOptions
+from omni_serve.speech.request import SpeechOptions, draw_seed
 from omni_serve.validation import validate
 
 _DEFAULTS = GenerationConfig(subtalker_temperature=1.0, subtalker_top_p=0.8, max_new_tokens=4096)
@@ -48,7 +47,7 @@ class Qwen3OmniAdapter(TextChatAdapter):
             raise InvalidRequestError("stop", message, "unsupported_parameter")
         controls = validate(Controls, speech.extra_params or {}, "extra_params")
         voice = speech.choose_voice(self._speakers, _VOICE_ALIASES) or _DEFAULT_VOICE
-        seed = next((seed for seed in (speech.seed, body.get("seed")) if type(seed) is int), secrets.randbits(63))
+        seed = next((seed for seed in (speech.seed, body.get("seed")) if type(seed) is int), draw_seed())
         manner = Manner(
             self._speakers.get(voice, min(self._speakers.values())),
             seed % 2**64,

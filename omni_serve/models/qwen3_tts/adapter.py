@@ -1,6 +1,5 @@
 """What each Qwen3-TTS checkpoint can do, and the checks that turn a request into a plan."""
 
-import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from omni_serve.models.qwen3_tts.prompt import lay_out
 from omni_serve.models.qwen3_tts.tokenizer import TextTokenizer
 from omni_serve.pipeline.config import PipelineConfig, VllmStage
 from omni_serve.speech.adapter import Abilities, Likeness, Plan, SpeechAdapter
-from omni_serve.speech.request import SpeechOptions, SpeechRequest
+from omni_serve.speech.request import DEFAULT_VOICE, OPENAI_VOICES, SpeechOptions, SpeechRequest, draw_seed
 from omni_serve.validation import validate
 
 SHORTEST_CLIP, LONGEST_CLIP = 1.0, 30.0
@@ -110,7 +109,7 @@ class Qwen3TtsAdapter(SpeechAdapter):
             text_up_front=not self._clones if options.non_streaming_mode is None else options.non_streaming_mode,
             length=[0, 0],
             max_frames=0,
-            seed=secrets.randbits(63) if options.seed is None else options.seed,
+            seed=draw_seed() if options.seed is None else options.seed,
             sampling=controls.sampling(self._defaults, self._config.talker_config.num_code_groups),
             repetition_penalty=controls.repetition_penalty or self._defaults.repetition_penalty,
         )
@@ -133,6 +132,10 @@ class Qwen3TtsAdapter(SpeechAdapter):
         return SpeechRequest(input="Hi", max_new_tokens=3)
 
     def _speaker(self, options: SpeechOptions) -> str | None:
+        if self._clones and options.voice.strip().lower() not in (DEFAULT_VOICE, *OPENAI_VOICES):
+            raise InvalidRequestError(
+                "voice", f"There is no stored `voice` '{options.voice}'. Create it, or send `ref_audio`."
+            )
         chosen = options.choose_voice(self._speakers, _VOICE_ALIASES)
         if self._config.tts_model_type != "custom_voice":
             return None

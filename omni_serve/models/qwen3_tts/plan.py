@@ -46,6 +46,7 @@ class Qwen3TtsPlan(Plan):
         self._segments = 0
         self._text = self._spoken = ""
         self._sent: int | None = None  # ids of the current segment, once it has begun
+        self._counted = 0  # of them, in the usage
 
     def say(self, words: Words, frames_left: int | None) -> Payload | None:
         self._text += words.text
@@ -65,9 +66,9 @@ class Qwen3TtsPlan(Plan):
         else:
             return None
         self._sent = len(ids)
+        self.text_tokens, self._counted = self.text_tokens + own - self._counted, own
         if words.last:
-            self._spoken, self._text, self._sent = lead + text, "", None
-            self.text_tokens += own
+            self._spoken, self._text, self._sent, self._counted = lead + text, "", None, 0
         return fields.pack()
 
     def note(self, aside: Payload) -> dict[str, str]:

@@ -70,8 +70,12 @@ class WhisperAdapter(TranscriptionAdapter):
         zero = ids.no_timestamps_token_id + 1
         prompt.append(zero if hints.timed else ids.no_timestamps_token_id)
         # Whisper can repeat itself without end. Nobody speaks twenty tokens a second.
-        sampling: dict[str, object] = {"max_tokens": min(_CONTEXT - len(prompt), 16 + round(20 * seconds))}
-        sampling |= {"temperature": hints.temperature, "logprobs": 0 if hints.timed else None}
+        most = min(_CONTEXT - len(prompt), 16 + round(20 * seconds))
+        sampling: dict[str, object] = {
+            "max_tokens": most,
+            "temperature": hints.temperature,
+            "logprobs": 0 if hints.timed else None,
+        }
         heard = Heard.unpack(await ask(Listen(window, prompt, sampling).pack()))
         score = None if heard.logprob is None else heard.logprob / len(heard.tokens)
 
@@ -82,5 +86,5 @@ class WhisperAdapter(TranscriptionAdapter):
             end = min(seconds, (runs[index + 1][0] - zero) * _TICK_SECONDS) if index + 1 < len(runs) else seconds
             tokens = [id_ for id_ in runs[index] if id_ < ids.eos_token_id]
             if (text := self._tokenizer.decode(tokens)).strip():
-                segments.append(Segment(start, max(start, end), text, tokens, score))
+                segments.append(Segment(start, max(start, end), text, tokens, score, len(heard.tokens) >= most))
         return segments

@@ -1,7 +1,6 @@
 """What YuE2 can do, and the checks that turn a request into a commission."""
 
 import logging
-import secrets
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,7 +15,7 @@ from omni_serve.pipeline.config import PipelineConfig, VllmStage
 from omni_serve.pipeline.messages import End
 from omni_serve.pipeline.payload import Payload
 from omni_serve.speech.adapter import Abilities, Likeness, Plan, SpeechAdapter
-from omni_serve.speech.request import DEFAULT_VOICE, LONGEST_INPUT, SpeechOptions, SpeechRequest
+from omni_serve.speech.request import DEFAULT_VOICE, LONGEST_INPUT, SpeechOptions, SpeechRequest, draw_seed
 from omni_serve.text.splitter import Words
 from omni_serve.validation import validate
 
@@ -45,7 +44,7 @@ class _Plan(Plan):
         self._score = self._tokenizer.encode(controls.abc) if controls.abc and controls.abc.strip() else []
         self._drafting = controls.cot != "off" and not self._score
         self._prompt: list[int] = []
-        self.seed = secrets.randbits(63) if options.seed is None else options.seed
+        self.seed = draw_seed() if options.seed is None else options.seed
 
     def say(self, words: Words, frames_left: int | None) -> Payload:
         self._prompt = self._tokenizer.score_prompt(self._cot, self._style, words.text)

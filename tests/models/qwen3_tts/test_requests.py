@@ -105,6 +105,13 @@ def test_usage_counts_the_text_and_the_padded_reference_apart(servers):
     assert [payloads[0][1]["reference_frames"] for payloads in server.drain_tap()] == [23, 23]
 
 
+def test_usage_counts_live_text_that_was_cut_short(servers):
+    with servers("custom_voice").socket() as socket:
+        tell(socket, "session.config", split_granularity="token", max_new_tokens=2, **GREEDY)
+        tell(socket, "input.text", text="Hi you my")
+        assert until(socket, "session.done")[-1]["usage"]["input_tokens"] == len("Hi you")
+
+
 def test_the_first_chunk_has_the_frames_asked_for(servers):
     body = {"input": "Hi", "max_new_tokens": 7, "initial_codec_chunk_frames": 5, **GREEDY}
     (server := servers("custom_voice")).speak(body)

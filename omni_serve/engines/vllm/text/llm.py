@@ -85,7 +85,9 @@ class StockLlm:
         try:
             result = await self._serving.create_chat_completion(ChatCompletionRequest.model_validate(body))
         except ValidationError as error:
-            first = error.errors(include_input=False)[0]
+            problems = error.errors(include_input=False)
+            # A field that takes several types has a problem for each. One that is not about the type says most.
+            first = next((problem for problem in problems if not problem["type"].endswith("_type")), problems[0])
             param = str(first["loc"][0]) if first["loc"] else None
             raise InvalidRequestError(param, f"`{param}`: {first['msg']}." if param else first["msg"]) from None
         except Exception as error:  # vLLM's own server sorts these into the caller's mistakes and its own.
@@ -125,7 +127,5 @@ def _translated(error: dict[str, Any]) -> Exception:
         return GenerationError(error["message"])
     param, message = error.get("param"), error["message"]
     if "tool choice requires" in message:
-        return InvalidRequestError(
-            "tools", "This model has no tool parser. Name one with --set STAGE.tool_parser=NAME."
-        )
+        return InvalidRequestError("tools", "This model has no tool parser. Name one with --tool-call-parser.")
     return InvalidRequestError("messages" if param in (None, "input_tokens", "input_text") else param, message)
