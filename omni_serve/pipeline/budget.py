@@ -13,8 +13,8 @@ from omni_serve.pipeline.config import CachedStage, PipelineConfig, Stage
 from omni_serve.pipeline.stage import Footprint
 
 GIB = 2**30
-_PROCESS_OVERHEAD = GIB
-"""A CUDA context, its libraries' workspaces and our graphs."""
+_PROCESS_OVERHEAD = 7 * GIB // 4
+"""A CUDA context, its libraries' workspaces and our graphs took up to 1.6 GiB on an H100."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -110,18 +110,18 @@ def budgeted(free, *overrides, bfloat16=True):
 
 
 def test_concurrency_follows_the_memory_that_is_free():
-    assert [stage.max_concurrency for stage in budgeted(7)] == [64, 64]
-    assert [stage.max_concurrency for stage in budgeted(7, "code2wav.process=own")] == [32, 32]
-    assert [stage.max_concurrency for stage in budgeted(7, "code2wav.max_concurrency=5")] == [5, 5]
+    assert [stage.max_concurrency for stage in budgeted(7.75)] == [64, 64]
+    assert [stage.max_concurrency for stage in budgeted(8.5, "code2wav.process=own")] == [32, 32]
+    assert [stage.max_concurrency for stage in budgeted(8, "code2wav.max_concurrency=5")] == [5, 5]
 
 
 def test_a_model_that_does_not_fit_gets_both_numbers():
-    with pytest.raises(StartupError, match=r"needs 5\.0 GiB at a concurrency of 1, and 4\.0 GiB are free"):
+    with pytest.raises(StartupError, match=r"needs 5\.8 GiB at a concurrency of 1, and 4\.0 GiB are free"):
         budgeted(4)
 
 
 def test_a_gpu_without_bfloat16_gets_float32():
-    assert {stage.dtype for stage in budgeted(7)} == {"bfloat16"}
-    assert {stage.dtype for stage in budgeted(7, bfloat16=False)} == {"float32"}
+    assert {stage.dtype for stage in budgeted(7.75)} == {"bfloat16"}
+    assert {stage.dtype for stage in budgeted(8, bfloat16=False)} == {"float32"}
     with pytest.raises(StartupError, match="runs only float32"):
-        budgeted(7, "talker.dtype=bfloat16", bfloat16=False)
+        budgeted(8, "talker.dtype=bfloat16", bfloat16=False)

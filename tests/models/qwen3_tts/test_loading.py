@@ -15,23 +15,47 @@ from omni_serve.models.qwen3_tts.config import ModelConfig
 from omni_serve.models.qwen3_tts.reference import Reference
 from omni_serve.models.qwen3_tts.talker import Talker
 from omni_serve.models.qwen3_tts.tokenizer import TextTokenizer
+from omni_serve.models.registry import Registry
+from omni_serve.pipeline.budget import GIB, Device, budget
+from omni_serve.pipeline.config import load_config, shipped_configs
+from omni_serve.pipeline.placement import place
 from omni_serve.pipeline.stage import Setting
 from tests.support.checkpoints import read_listing
 
 PUBLISHED = ["0.6B-CustomVoice", "0.6B-Base", "1.7B-CustomVoice", "1.7B-VoiceDesign", "1.7B-Base"]
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_the_networks_consume_exactly_the_published_tensors(reference_data, monkeypatch, name):
+def use_listings(reference_data, monkeypatch, name, dtype):
     def listed(part):
         shapes = read_listing(reference_data / part / "tensors.tsv")
-        return Weights(
-            part, shapes, lambda key: torch.empty(shapes[key], device="meta"), torch.device("meta"), torch.float32
-        )
+        return Weights(part, shapes, lambda key: torch.empty(shapes[key], device="meta"), torch.device("meta"), dtype)
 
     model, codec = listed(name), listed("speech_tokenizer")
     monkeypatch.setattr(files, "model_weights", lambda *place: model)
     monkeypatch.setattr(files, "codec_weights", lambda *place: codec)
+    return model, codec
+
+
+@pytest.mark.parametrize(
+    ("name", "concurrency", "held_on_an_h100_mib", "card_gib"),
+    [("1.7B-CustomVoice", 16, 6940, 8), ("0.6B-CustomVoice", 16, 4701, 6), ("1.7B-CustomVoice", 512, 23_761, 26)],
+)
+def test_the_budget_covers_what_a_server_holds_and_little_more(
+    reference_data, monkeypatch, name, concurrency, held_on_an_h100_mib, card_gib
+):
+    use_listings(reference_data, monkeypatch, name, torch.bfloat16)
+    overrides = [f"*.model={reference_data / name}", f"*.max_concurrency={concurrency}"]
+    config = place(load_config(shipped_configs()["qwen3-tts"], overrides), gpus=1)
+    networks = {stage.name: Registry().network(stage.network)[1] for stage in config.stages}
+    with pytest.raises(StartupError, match="does not fit"):
+        budget(config, Device("cuda:0", held_on_an_h100_mib << 20, True), networks)
+    fitted = budget(config, Device("cuda:0", (card_gib - 0.5) * GIB, True), networks)  # Less the CUDA context.
+    assert fitted.stages[0].max_concurrency == concurrency
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_networks_consume_exactly_the_published_tensors(reference_data, monkeypatch, name):
+    model, codec = use_listings(reference_data, monkeypatch, name, torch.float32)
     monkeypatch.setattr("omni_serve.models.qwen.code2wav.Graphed", lambda *arguments: None)
     for network in (Talker, Code2Wav, *[Reference] * ("Base" in name)):
         network(Setting(reference_data / name, "cpu", "float32", 1, 1))
