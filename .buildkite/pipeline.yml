@@ -3,7 +3,9 @@ steps:
   - label: Lint
     key: lint
     command: .ci/lint
-  - label: CPU tests
+  - label: CPU tests on Python {{matrix}}  # The lock has other versions of PyAV and NumPy for 3.11.
+    matrix: ["3.11", "3.13"]
+    env: {UV_PYTHON: "{{matrix}}"}
     key: cpu
     command: [.ci/install, ./run pytest]
     timeout_in_minutes: 30

@@ -7,6 +7,7 @@ import threading
 import wave
 from collections import OrderedDict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import soxr
@@ -99,8 +100,9 @@ def _read_any(data: bytes, limits: ClipLimits) -> tuple[NDArray[np.float32], int
 
     pieces, rate, length = [], 0, 0
     try:
-        options = {"format_whitelist": _CONTAINERS}
-        with av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore") as container:
+        # Tags are often not UTF-8. PyAV 19, which needs Python 3.12, takes any and has dropped this argument.
+        tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+        with av.open(io.BytesIO(data), "r", options={"format_whitelist": _CONTAINERS}, **tags) as container:
             to_float = None
             for frame in container.decode(audio=0):
                 if to_float is None:

@@ -29,6 +29,12 @@ def test_clips_as_people_have_them(rate, container, codec, channels, options):
     assert samples.std() == pytest.approx(0.3 / 2**0.5, rel=0.1)
 
 
+def test_tags_that_are_not_utf_8_do_no_harm():
+    clip = encode(tone(2, 24_000), 24_000, "wav", "pcm_s24le")
+    assert b"Lavf" in clip
+    assert len(READER.read(clip.replace(b"Lavf", "Café".encode("latin-1"))).samples) == 48_000
+
+
 @pytest.mark.parametrize(
     ("wave", "complaint"),
     [
