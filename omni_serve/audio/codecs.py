@@ -3,6 +3,7 @@
 from fractions import Fraction
 
 import av
+import av.filter
 import numpy as np
 
 from omni_serve.audio.encoders import Encoder, Samples
