@@ -57,8 +57,7 @@ class _Batch:
                 if self._bytes > MOST_BYTES:
                     self._bytes -= len(audio)
                     raise InvalidRequestError("input", f"The batch is over {MOST_BYTES >> 20} MiB. Send this alone.")
-        header = renderer.final_header()
-        audio[: len(header)] = header
+        renderer.seal(audio)
         described = {"media_type": renderer.format.media_type, "usage": narration.usage, "truncated": job.truncated}
         return {"audio_data": audio, **described}
 

@@ -92,8 +92,7 @@ class SpokenReply:
             )
 
     async def _send_whole(self, expiry: dict[str, int]) -> None:
-        header = self._renderer.final_header()
-        self._audio[: len(header)] = header
+        self._renderer.seal(self._audio)
         message = {
             "role": "assistant",
             "content": None if expiry else self._transcript or None,

@@ -72,8 +72,7 @@ class Utterance:
                     ends, before = isinstance(event, SegmentEnd), renderer.seconds if config.stream_audio else 0.0
                     held += await renderer.push(None if isinstance(event, SegmentEnd) else event)
                     if ends and not config.stream_audio:
-                        header = renderer.final_header()
-                        held[: len(header)] = header
+                        renderer.seal(held)
                     if ends or config.stream_audio:
                         await self._send_audio(bytes(held), renderer.seconds - before)
                         held.clear()

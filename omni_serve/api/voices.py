@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field, Json, StringConstraints
@@ -15,7 +15,7 @@ from omni_serve.errors import InvalidRequestError
 from omni_serve.service.service import Service
 from omni_serve.speech.request import DEFAULT_VOICE, Embedding, Note
 from omni_serve.validation import validate
-from omni_serve.voices.store import Voice
+from omni_serve.voices.store import Voice, VoiceType
 
 MOST_SAMPLE_BYTES = 10 * 2**20
 _Name = Annotated[str, StringConstraints(strip_whitespace=True, max_length=128, pattern=r"^[^\p{C}]*\w[^\p{C}]*$")]
@@ -35,7 +35,7 @@ class NewVoice(BaseModel):
     script_hint: Annotated[str, Field(max_length=1000)] | None = None
 
     def voice(self) -> Voice:
-        sources = [name for name in ("audio_sample", "speaker_embedding", "prompt") if getattr(self, name) is not None]
+        sources = [name for name in get_args(VoiceType) if getattr(self, name) is not None]
         if len(sources) != 1:
             message = "Send exactly one of `audio_sample`, `speaker_embedding` and `prompt`."
             raise InvalidRequestError(sources[-1] if sources else "audio_sample", message)
@@ -43,11 +43,7 @@ class NewVoice(BaseModel):
             raise InvalidRequestError("audio_sample", f"`audio_sample` is over {MOST_SAMPLE_BYTES >> 20} MiB.")
         return Voice(
             name=self.name,
-            type="prompt"
-            if self.prompt is not None
-            else "speaker_embedding"
-            if self.speaker_embedding
-            else "audio_sample",
+            type=sources[0],
             created_at=int(time.time()),
             consent=self.consent,
             description=self.prompt or self.speaker_description,

@@ -5,12 +5,12 @@ import hashlib
 import io
 import threading
 import wave
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import soxr
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from omni_serve.audio.wav import wav_header
@@ -44,19 +44,19 @@ class ClipReader:
 
     def __init__(self, limits: ClipLimits) -> None:
         self._limits = limits
-        self._recent: OrderedDict[bytes, Clip] = OrderedDict()
+        self._recent: LRUCache[bytes, Clip] = LRUCache(_CACHED_CLIPS)
         self._lock = threading.Lock()
 
     def read(self, data: bytes) -> Clip:
         digest = hashlib.sha256(data).digest()
-        clip = self._recent.get(digest) or Clip(decode_clip(data, self._limits), digest)
-        if np.ptp(clip.samples) < 2 * _SILENT_BELOW:
-            raise ClipError("is silent. Check the microphone, and record it again.")
         with self._lock:
-            self._recent[digest] = clip
-            self._recent.move_to_end(digest)
-            if len(self._recent) > _CACHED_CLIPS:
-                self._recent.popitem(last=False)
+            clip = self._recent.get(digest)
+        if clip is None:
+            clip = Clip(decode_clip(data, self._limits), digest)
+            if np.ptp(clip.samples) < 2 * _SILENT_BELOW:
+                raise ClipError("is silent. Check the microphone, and record it again.")
+            with self._lock:
+                self._recent[digest] = clip
         return clip
 
 

@@ -43,6 +43,11 @@ class Renderer:
     def final_header(self) -> bytes:
         return self._encoder.final_header(self.samples) if self._encoder else b""
 
+    def seal(self, audio: bytearray) -> None:
+        """Write the final header into a whole stream that is held in memory."""
+        header = self.final_header()
+        audio[: len(header)] = header
+
     def _set_up(self) -> Encoder:
         name, channels = self.format.name, self.format.channels
         if self._source_rate != self.format.rate:

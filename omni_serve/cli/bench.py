@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from omni_serve.cli.options import ClientKey, Extra, Url, parse_extra, progress_bar
+from omni_serve.cli.options import ClientKey, Extra, Url, check_writable, parse_extra, progress_bar
 from omni_serve.errors import StartupError
 
 
@@ -39,8 +39,7 @@ def bench(
     loads = [Load(clients=int(n), frames=frames) for n in _numbers(clients or ("" if rates else "1,4,16"), int)]
     loads += [Load(rate=n, frames=frames) for n in _numbers(rates, float)]
     for path in filter(None, (json_file, plot_file)):
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
-            raise StartupError(f"Cannot write {path}: it is a folder, or its folder is missing or read-only.")
+        check_writable(path)
     if plot_file.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise StartupError("--plot must end in .png, .svg or .pdf.")
     target = Target(url, api_key, {"voice": voice} | parse_extra(extra))

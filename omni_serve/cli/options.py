@@ -1,6 +1,7 @@
 """The options that several commands share."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -38,6 +39,11 @@ def parse_extra(extra: str) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise StartupError("--extra must be a JSON object.")
     return fields
+
+
+def check_writable(path: Path) -> None:
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise StartupError(f"Cannot write {path}: it is a folder, or its folder is missing or read-only.")
 
 
 def progress_bar() -> Progress:

@@ -7,7 +7,16 @@ from typing import Annotated, Any
 
 import typer
 
-from omni_serve.cli.options import MODEL_HELP, Extra, Overrides, StageConfig, VoicesDir, parse_extra, progress_bar
+from omni_serve.cli.options import (
+    MODEL_HELP,
+    Extra,
+    Overrides,
+    StageConfig,
+    VoicesDir,
+    check_writable,
+    parse_extra,
+    progress_bar,
+)
 from omni_serve.errors import StartupError
 from omni_serve.logs import set_up_logging
 from omni_serve.text.files import decode_text, read_text
@@ -45,8 +54,8 @@ def say(
     # Whatever can be refused is refused before the model takes its time to load.
     name = (audio_format or ("wav" if piped else format_of(output))).lower()
     request = make_request(script, options, response_format=name)
-    if not piped and (output.is_dir() or not os.access(output.parent, os.W_OK)):
-        raise StartupError(f"Cannot write {output}: it is a folder, or its folder is missing or read-only.")
+    if not piped:
+        check_writable(output)
     changes = dict(override.partition("=")[::2] for override in overrides or [])
     with (
         load(model, stage_config=stage_config, overrides=changes, voices_dir=voices_dir) as loaded,

@@ -1,18 +1,18 @@
 """Finds the voice that a request wants imitated: in its own fields, or in the voice store."""
 
 import asyncio
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+from cachetools import LRUCache
 
 from omni_serve.audio.clips import Clip, ClipError, ClipReader
 from omni_serve.errors import InvalidRequestError
 from omni_serve.service.media import read_media
 from omni_serve.service.settings import Settings
 from omni_serve.speech.adapter import Abilities, Likeness
-from omni_serve.speech.request import DEFAULT_VOICE, OPENAI_VOICES, SpeechOptions
+from omni_serve.speech.request import SpeechOptions, is_built_in
 from omni_serve.voices.store import Voice, VoiceStore
 
 _CACHED_VOICES = 32
@@ -27,7 +27,7 @@ class Likenesses:
         self._abilities, self._settings = abilities, settings
         self._clips = ClipReader(abilities.clips) if abilities.clips else None
         self._decoders = ThreadPoolExecutor(2)  # Its own, so that clips never queue ahead of a listener's encoder.
-        self._recent: OrderedDict[tuple[str, object], Likeness] = OrderedDict()
+        self._recent: LRUCache[tuple[str, object], Likeness] = LRUCache(_CACHED_VOICES)
 
     async def stored(self, options: SpeechOptions) -> Likeness | None:
         """A clip or an embedding in the request goes before `voice`, which clients often cannot leave out."""
@@ -37,12 +37,10 @@ class Likenesses:
         if stamp is None:
             return None
         key = options.voice, stamp
-        likeness = self._recent.pop(key, None) or await self._load(options.voice)
+        likeness = self._recent.get(key) or await self._load(options.voice)
         if likeness is None:
             return None
         self._recent[key] = likeness
-        if len(self._recent) > _CACHED_VOICES:
-            self._recent.popitem(last=False)
         transcript = None if options.x_vector_only_mode else options.ref_text or likeness.transcript
         return replace(likeness, transcript=transcript)
 
@@ -81,8 +79,6 @@ class Likenesses:
 
     async def _load(self, name: str) -> Likeness | None:
         found = await asyncio.to_thread(self.store.read, name)
-        if found is None or (
-            found[0].type not in self.types and name.strip().lower() in (DEFAULT_VOICE, *OPENAI_VOICES)
-        ):
+        if found is None or (found[0].type not in self.types and is_built_in(name)):
             return None  # Another model's voice, in a shared folder, does not hide a built-in name.
         return await self.of(*found, "voice")

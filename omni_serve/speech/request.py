@@ -25,6 +25,11 @@ _MODEL_FIELDS = (
 )  # fmt: skip
 
 
+def is_built_in(voice: str) -> bool:
+    """Whether it is a name that clients send whatever model is served."""
+    return voice.strip().lower() in (DEFAULT_VOICE, *OPENAI_VOICES)
+
+
 def draw_seed() -> int:
     """Small enough for JavaScript to read from JSON without rounding it."""
     return secrets.randbits(53)
@@ -99,7 +104,7 @@ class SpeechOptions(BaseModel):
         for candidate in (name, aliases.get(name)):
             if candidate in voices:
                 return candidate
-        if name == DEFAULT_VOICE or name in OPENAI_VOICES:
+        if is_built_in(name):
             return None
         known = ", ".join([DEFAULT_VOICE, *sorted(voices)[:20]])
         advice = f"Use {known}, one of OpenAI's names, or a stored voice. A server lists them at /v1/audio/voices."

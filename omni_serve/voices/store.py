@@ -22,11 +22,13 @@ log = logging.getLogger(__name__)
 MOST_VOICES = 1000
 _ABANDONED_AFTER_SECONDS = 3600
 
+VoiceType = Literal["audio_sample", "speaker_embedding", "prompt"]
+
 
 class Voice(msgspec.Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     name: str
-    type: Literal["audio_sample", "speaker_embedding", "prompt"]
+    type: VoiceType
     created_at: int
     consent: str | None = None
     description: str | None = None

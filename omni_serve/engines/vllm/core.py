@@ -14,6 +14,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
 from omni_serve.engines.graphs import batch_sizes
+from omni_serve.engines.vllm.arguments import common_arguments, step_tokens
 from omni_serve.engines.vllm.model import FrameModel, FrameModelLoader
 from omni_serve.engines.vllm.scheduler import DeadlineScheduler
 from omni_serve.pipeline.config import VllmStage
@@ -30,9 +31,8 @@ def build_core(stage: VllmStage, network: str) -> EngineCore:
 
     blocks = -(-(stage.kv_cache_tokens or 0) // BLOCK_SIZE) + 1  # vLLM keeps one block for padding.
     bytes_per_token = network_class.footprint(setting.folder, setting.dtype).per_token
-    step_tokens = max(stage.max_step_tokens, setting.max_concurrency)  # vLLM requires this.
     # In this mode vLLM's "prefill" graphs serve every batch.
-    graphs = {"cudagraph_mode": "FULL", "prefill_cudagraph_capture_token_sizes": batch_sizes(step_tokens)}
+    graphs = {"cudagraph_mode": "FULL", "prefill_cudagraph_capture_token_sizes": batch_sizes(step_tokens(stage))}
     with tempfile.TemporaryDirectory() as folder:
         # vLLM sizes its cache from a transformers config, so it gets one for the backbone alone.
         config = msgspec.to_builtins(network_class.shape(setting.folder)) | {
@@ -46,29 +46,16 @@ def build_core(stage: VllmStage, network: str) -> EngineCore:
             model=folder,
             load_format="omni_serve",
             additional_config={"network": network, "stage": msgspec.to_builtins(stage)},
-            dtype=setting.dtype,
             skip_tokenizer_init=True,
             enable_prompt_embeds=True,
-            max_model_len=stage.max_context,
-            max_num_seqs=setting.max_concurrency,
-            max_num_batched_tokens=step_tokens,
             block_size=BLOCK_SIZE,
             kv_cache_memory_bytes=blocks * BLOCK_SIZE * bytes_per_token,
-            gpu_memory_utilization=0.001,  # The budget is ours; vLLM only checks that this share is free.
-            enable_prefix_caching=stage.prefix_caching,
             scheduler_cls=DeadlineScheduler,
             scheduling_policy="priority",
             async_scheduling=True,
             distributed_executor_backend="uni",
             disable_log_stats=True,
-            enforce_eager=setting.device == "cpu",
-            # torch.compile gains nothing over our kernels and costs over a minute at start.
-            compilation_config={"mode": 0} | (graphs if setting.device == "cuda" else {}),
-            kernel_config={
-                "enable_jit_warmup": False,
-                "enable_cutedsl_warmup": False,
-                "enable_flashinfer_autotune": False,
-            },
+            **common_arguments(stage, graphs),
         ).create_engine_config()
         with torch.inference_mode():
             return EngineCore(vllm_config, Executor.get_class(vllm_config), False)

@@ -38,7 +38,7 @@ class Stream(Request):
 
     @property
     def must_wait_for_text(self) -> bool:
-        """Whether the frame just made is the last for now. Its listener is then sent what there is."""
+        """Whether the frame just made is the last until more text comes. Its listener then gets what there is."""
         return self.text.length is None and len(self.text.rows) < self.frames_made and self.playback.live
 
     @property

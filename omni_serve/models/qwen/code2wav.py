@@ -1,12 +1,12 @@
 """The Code2Wav stage: decodes the new frames of many streams in one batch, with each stream's exact state."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from omni_serve.engines.batch.network import Outcome, Output
@@ -104,7 +104,7 @@ class BaseCode2Wav:
     def __init__(self, setting: Setting, config: Code2WavConfig, load: Callable[[], Decoder]) -> None:
         self.max_batch = min(setting.max_batch, _FRAMES_PER_STREAM * setting.max_concurrency)
         self._frame_samples, self._groups = config.frame_samples, config.num_quantizers
-        self._primed: OrderedDict[bytes, torch.Tensor] = OrderedDict()
+        self._primed: LRUCache[bytes, torch.Tensor] = LRUCache(_PRIMED_VOICES)
         self._stream = side_stream(setting.device)  # Decoding overlaps the talker's steps.
         with self._stream():
             self._decoder, scratch_slot, dtype = load(), setting.max_concurrency, getattr(torch, setting.dtype)
@@ -143,11 +143,8 @@ class BaseCode2Wav:
         return state is not None
 
     def _keep(self, stream: Decoding) -> None:
-        if stream.reference not in self._primed:
+        if self._primed.get(stream.reference) is None:  # Unlike `in`, this counts as a use.
             self._primed[stream.reference] = self._state[stream.slot].clone()
-        self._primed.move_to_end(stream.reference)
-        if len(self._primed) > _PRIMED_VOICES:
-            self._primed.popitem(last=False)
 
     def _to_pcm(self, codes: torch.Tensor, frames: torch.Tensor) -> torch.Tensor:
         wave = self._decoder(codes, Packed(frames, self._state))

@@ -18,7 +18,7 @@ from omni_serve.models.qwen3_tts.prompt import lay_out
 from omni_serve.models.qwen3_tts.tokenizer import TextTokenizer
 from omni_serve.pipeline.config import PipelineConfig, VllmStage
 from omni_serve.speech.adapter import Abilities, Likeness, Plan, SpeechAdapter
-from omni_serve.speech.request import DEFAULT_VOICE, OPENAI_VOICES, SpeechOptions, SpeechRequest, draw_seed
+from omni_serve.speech.request import SpeechOptions, SpeechRequest, draw_seed, is_built_in
 from omni_serve.validation import validate
 
 SHORTEST_CLIP, LONGEST_CLIP = 1.0, 30.0
@@ -132,7 +132,7 @@ class Qwen3TtsAdapter(SpeechAdapter):
         return SpeechRequest(input="Hi", max_new_tokens=3)
 
     def _speaker(self, options: SpeechOptions) -> str | None:
-        if self._clones and options.voice.strip().lower() not in (DEFAULT_VOICE, *OPENAI_VOICES):
+        if self._clones and not is_built_in(options.voice):
             raise InvalidRequestError(
                 "voice", f"There is no stored `voice` '{options.voice}'. Create it, or send `ref_audio`."
             )

@@ -42,6 +42,7 @@ class Qwen3TtsPlan(Plan):
             message = f"`{param}` is too long: it leaves {max(room, 0)} positions of the context for text and audio."
             raise InvalidRequestError(param, message, "context_length_exceeded")
         self._anchor_text, self._anchor_codes = "", np.empty((0, len(blank.sampling)), np.int64)
+        self._anchor_tokens = 0
         self._echo: NDArray[np.int64] | None = None
         self._segments = 0
         self._text = self._spoken = ""
@@ -55,7 +56,7 @@ class Qwen3TtsPlan(Plan):
         role_ids, ids = self._tokenizer.spoken(lead + text)
         if not words.last:
             ids = self._tokenizer.settled(lead + text)
-        own = max(1, len(ids) - len(self._tokenizer.spoken(self._anchor_text)[1])) if lead else len(ids)
+        own = max(1, len(ids) - self._anchor_tokens) if lead else len(ids)
         # In streaming text mode, the prompt holds a text id for each of its frames, and one more.
         queued = len(self._blank.text_ids) + len(ids) - 1 - self._reference_frames - len(self._anchor_codes)
         length = self._length(own, queued, words.alone and frames_left is not None) if words.last else None
@@ -84,6 +85,7 @@ class Qwen3TtsPlan(Plan):
         """Take an anchor, unless the context is too small to hold it beside a segment."""
         if len(anchor["codes"]) + len(anchor["text"].encode()) <= self._room // 2:
             self._anchor_text, self._anchor_codes = anchor["text"], np.array(anchor["codes"], np.int64)
+            self._anchor_tokens = len(self._tokenizer.spoken(self._anchor_text)[1])
 
     def keepsake(self) -> dict[str, Any] | None:
         return {"text": self._anchor_text, "codes": self._anchor_codes.tolist()} if self._anchor_text else None

@@ -1,10 +1,10 @@
 """The reference stage: turns a clip to clone into its x-vector and its codes."""
 
-from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
@@ -32,7 +32,7 @@ class Reference(ThreadedNetwork[Payload]):
         speaker = files.model_weights(*place) / "speaker_encoder"
         encoder = files.codec_weights(*place) / "encoder"
         self._device, self._dtype = encoder.device, encoder.dtype
-        self._voices: OrderedDict[tuple[bytes, bool, int], _Voice] = OrderedDict()
+        self._voices: LRUCache[tuple[bytes, bool, int], _Voice] = LRUCache(_CACHED_VOICES)
         self._stream = side_stream(setting.device)
         torch.backends.cudnn.allow_tf32 = False  # Else float32 convolutions round as float16 does.
         with self._stream():
@@ -59,10 +59,9 @@ class Reference(ThreadedNetwork[Payload]):
             return Output(item)
         script = Script.unpack(item)
         key = script.clip_digest, script.in_context, script.clip_padding
-        voice = self._voices.pop(key) if key in self._voices else self._encode(item.tensors["clip"], *key[1:])
-        x_vector, codes = self._voices[key] = voice
-        if len(self._voices) > _CACHED_VOICES:
-            self._voices.popitem(last=False)
+        if key not in self._voices:
+            self._voices[key] = self._encode(item.tensors["clip"], *key[1:])
+        x_vector, codes = self._voices[key]
         codes = codes if script.in_context else script.reference_codes
         return Output(replace(script, clip=None, x_vector=x_vector, reference_codes=codes).pack())
 

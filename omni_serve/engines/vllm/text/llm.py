@@ -23,6 +23,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from omni_serve.engines.graphs import batch_sizes
+from omni_serve.engines.vllm.arguments import common_arguments
 from omni_serve.engines.vllm.text.stats import Tally
 from omni_serve.errors import GenerationError, InvalidRequestError
 from omni_serve.pipeline.config import TextStage
@@ -40,22 +41,11 @@ class StockLlm:
         graphs: dict[str, Any] = {"cudagraph_mode": "FULL_DECODE_ONLY"}
         if arguments.pop("text_only", False):  # Then a short prompt can be one graph too.
             graphs = {"cudagraph_mode": "FULL", "prefill_cudagraph_capture_token_sizes": batch_sizes(512)}
-        ours = {
+        ours = common_arguments(stage, graphs) | {
             "model": str(setting.folder),
             "served_model_name": _NAME,
-            "dtype": setting.dtype,
             "tensor_parallel_size": stage.tensor_parallel,
-            "max_model_len": stage.max_context,
-            "max_num_seqs": setting.max_concurrency,
-            "max_num_batched_tokens": max(stage.max_step_tokens, setting.max_concurrency),
             "kv_cache_memory_bytes": ((stage.kv_cache_tokens or 0) + 256) * bytes_per_token // stage.tensor_parallel,
-            "gpu_memory_utilization": 0.001,  # The budget is ours; vLLM only checks that this share is free.
-            "enable_prefix_caching": stage.prefix_caching,
-            "enforce_eager": setting.device == "cpu",
-            "compilation_config": {"mode": 0} | (graphs if setting.device == "cuda" else {}),
-            "kernel_config": {
-                f"enable_{step}": False for step in ("jit_warmup", "cutedsl_warmup", "flashinfer_autotune")
-            },
             "distributed_executor_backend": "uni" if stage.tensor_parallel == 1 else "mp",
             "seed": uuid.uuid4().int % 2**31,
         }

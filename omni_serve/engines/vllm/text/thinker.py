@@ -4,11 +4,11 @@ That layer's rows are kept beside the KV cache, at the same slots. So wherever a
 (one step, many, the prefix cache or a recomputation), its rows are there too.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from vllm.model_executor.models.qwen3_omni_moe_thinker import Qwen3OmniMoeThinkerForConditionalGeneration
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
@@ -56,7 +56,7 @@ class Thinker(Qwen3OmniMoeThinkerForConditionalGeneration):
 class HandoverState(DefaultModelState):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.handovers: OrderedDict[str, dict[str, Any]] = OrderedDict()
+        self.handovers: LRUCache[str, dict[str, Any]] = LRUCache(_UNCLAIMED)
         self._wanted: dict[str, tuple[str, list[int], list[list[int]]]] = {}  # ticket, media positions, image grids
         self._rows: torch.Tensor | None = None
         self._step: tuple[InputBatch, torch.Tensor, torch.Tensor, Any] | None = None
@@ -110,8 +110,6 @@ class HandoverState(DefaultModelState):
                 hidden = self._rows[tables[row, at // block_size].long() * block_size + at % block_size]
                 data = hidden.float().cpu().numpy().tobytes()
                 self.handovers[ticket] = {"positions": positions, "grids": grids, "hidden": data}
-                if len(self.handovers) > _UNCLAIMED:
-                    self.handovers.popitem(last=False)
 
 
 class HandoverCalls:
