@@ -16,11 +16,9 @@ from vllm.v1.executor import Executor
 from omni_serve.engines.graphs import batch_sizes
 from omni_serve.engines.vllm.arguments import common_arguments, step_tokens
 from omni_serve.engines.vllm.model import FrameModel, FrameModelLoader
-from omni_serve.engines.vllm.scheduler import DeadlineScheduler
+from omni_serve.engines.vllm.stream import BLOCK_SIZE
 from omni_serve.pipeline.config import VllmStage
 from omni_serve.pipeline.stage import Setting
-
-BLOCK_SIZE = 16
 
 
 def build_core(stage: VllmStage, network: str) -> EngineCore:
@@ -50,8 +48,6 @@ def build_core(stage: VllmStage, network: str) -> EngineCore:
             enable_prompt_embeds=True,
             block_size=BLOCK_SIZE,
             kv_cache_memory_bytes=blocks * BLOCK_SIZE * bytes_per_token,
-            scheduler_cls=DeadlineScheduler,
-            scheduling_policy="priority",
             async_scheduling=True,
             distributed_executor_backend="uni",
             disable_log_stats=True,

@@ -1,18 +1,17 @@
-"""Drives vLLM's scheduler and executor one step at a time, and turns their frames into chunks."""
+"""Drives the scheduler and vLLM's executor one step at a time, and turns their frames into chunks."""
 
 import time
 from collections import deque
-from concurrent.futures import Future
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import numpy as np
-from vllm.v1.core.sched.output import SchedulerOutput
 
 from omni_serve.engines.failure import failure
 from omni_serve.engines.frames import FrameNetwork
-from omni_serve.engines.vllm.core import BLOCK_SIZE, build_core
+from omni_serve.engines.vllm.arguments import step_tokens
+from omni_serve.engines.vllm.core import build_core
 from omni_serve.engines.vllm.sampler import Drawn
+from omni_serve.engines.vllm.scheduler import Scheduler
 from omni_serve.engines.vllm.stream import Stream
 from omni_serve.errors import GenerationError
 from omni_serve.pipeline.config import VllmStage
@@ -22,13 +21,6 @@ from omni_serve.pipeline.stage import Emit, Setting
 
 _STEPS_IN_FLIGHT = 2
 """The host prepares one step while the GPU runs the one before."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Step:
-    schedule: SchedulerOutput
-    output: Future[Any]
-    drawn: Drawn
 
 
 @dataclass(slots=True)
@@ -41,14 +33,14 @@ class _Counts:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    preemptions: int = 0
 
 
 class VllmEngine:
     def __init__(self, stage: VllmStage, network: str, emit: Emit) -> None:
         self._stage, self._emit, self._slots = stage, emit, Setting.of(stage).max_concurrency
         self._core = build_core(stage, network)
-        self._scheduler, self._executor = self._core.scheduler, self._core.model_executor
+        self._executor = self._core.model_executor
+        self._scheduler = Scheduler(self._core.scheduler.kv_cache_manager, stage.max_batch, step_tokens(stage))
         self._feedback = self._executor.driver_worker.model_runner.model_state
         self._network: FrameNetwork = self._feedback.network
         self._opened: dict[str, Playback] = {}
@@ -56,7 +48,7 @@ class VllmEngine:
         self._running: dict[str, Stream] = {}
         self._feedback.streams = self._running
         self._input_open: dict[str, End | None] = {}  # Those that end with their input, and how, once that is known.
-        self._in_flight: deque[_Step] = deque()
+        self._in_flight: deque[Drawn] = deque()
         self._step_began = 0.0
         self._capacity = Capacity()
         self._counts = _Counts()
@@ -81,8 +73,7 @@ class VllmEngine:
                 if room < 1:
                     raise GenerationError(f"the prompt is longer than the context of {self._stage.max_context}")
                 job = replace(job, max_frames=min(job.max_frames, room))  # Reaching it is reported as truncation.
-                block_size = BLOCK_SIZE if self._stage.prefix_caching else None
-                self._waiting[chunk.request_id] = Stream(chunk.request_id, job, playback, block_size)
+                self._waiting[chunk.request_id] = Stream(chunk.request_id, job, playback, self._stage.prefix_caching)
                 if job.ends_with_input and not chunk.end:
                     self._input_open[chunk.request_id] = None
         except Exception as error:  # The request boundary: this request's input is at fault.
@@ -97,11 +88,11 @@ class VllmEngine:
         self._opened.pop(request_id, None)
         self._input_open.pop(request_id, None)
         self._waiting.pop(request_id, None)
-        if self._running.pop(request_id, None) is not None:
-            self._core.abort_requests([request_id])
+        if stream := self._running.pop(request_id, None):
+            self._scheduler.remove(stream)
 
     def step(self) -> bool:
-        if self._in_flight and self._in_flight[0].drawn.codes.done():
+        if self._in_flight and self._in_flight[0].codes.done():
             self._collect(self._in_flight.popleft())
             return True
         return len(self._in_flight) < _STEPS_IN_FLIGHT and self._launch()
@@ -114,7 +105,8 @@ class VllmEngine:
         return StageStats(
             running=len(self._running),
             waiting=len(self._opened) + len(self._waiting),
-            kv_cache_usage=self._scheduler.get_kv_cache_usage(),
+            kv_cache_usage=self._scheduler.cache_usage,
+            preemptions=self._scheduler.preemptions,
             **asdict(self._counts),
         )
 
@@ -125,7 +117,7 @@ class VllmEngine:
         listeners = sum(stream.playback.demand for stream in self._running.values() if not stream.starved)
         for stream in admit(list(self._waiting.values()), self._slots - len(self._running), listeners, self._capacity):
             self._running[stream.request_id] = self._waiting.pop(stream.request_id)
-            self._core.add_request(stream)
+            self._scheduler.add(stream)
             if stream.job.opening is not None:
                 self._emit(Chunk(stream.request_id, stream.job.opening))
 
@@ -134,30 +126,25 @@ class VllmEngine:
             self._step_began = time.monotonic()
         if self._waiting:
             self._admit()
-        if not self._scheduler.has_requests():
+        schedule = self._scheduler.schedule(time.monotonic())
+        if schedule is None:
             return False
-        schedule = self._scheduler.schedule()
-        self._counts.preemptions += len(schedule.preempted_req_ids)
         for new in schedule.scheduled_new_reqs:
             if not self._running[new.req_id].num_preemptions:
                 self._counts.prompt_tokens += new.prompt_len
                 self._counts.cached_tokens += new.num_computed_tokens
-        output = self._executor.execute_model(schedule)
-        if not schedule.total_num_scheduled_tokens:  # The runner has only been told who left.
-            self._scheduler.update_from_output(schedule, output)
-            return False
+        self._executor.execute_model(schedule)
         future = self._executor.sample_tokens(None, non_block=True)
         if not self._feedback.sampler.drawn:
             future.result()  # Raises what the runner raised.
-        self._in_flight.append(_Step(schedule, future, self._feedback.sampler.drawn.popleft()))
+        self._in_flight.append(self._feedback.sampler.drawn.popleft())
         return True
 
-    def _collect(self, step: _Step) -> None:
-        self._scheduler.update_from_output(step.schedule, step.output.result())
-        codes, now, frames = step.drawn.codes.result(), time.monotonic(), 0
+    def _collect(self, drawn: Drawn) -> None:
+        codes, now, frames = drawn.codes.result(), time.monotonic(), 0
         ended, broken = (codes[:, 0] == self._network.end_code).tolist(), (codes.min(1) < 0).tolist()
-        for row in np.flatnonzero(step.drawn.has_frame).tolist():
-            stream = self._running.get(step.drawn.request_ids[row])
+        for row in np.flatnonzero(drawn.has_frame).tolist():
+            stream = self._running.get(drawn.request_ids[row])
             if stream is None:  # It left while this step was in flight.
                 continue
             if broken[row]:

@@ -1,55 +1,141 @@
-"""The generation scheduler: vLLM's, told each step who is urgent and who sits out."""
+"""The generation scheduler: fills each of vLLM's steps, most urgent stream first, over vLLM's KV cache manager.
 
-import time
-from typing import Any
+vLLM's own scheduler visits the cache twice for every token, and its Python then bounds throughput before
+the GPU does. Here a stream visits the cache only when it has filled a block.
+"""
 
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.output import SchedulerOutput
+from dataclasses import dataclass, field
 
-from omni_serve.engines.vllm.stream import Stream
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+
+from omni_serve.engines.vllm.stream import BLOCK_SIZE, Stream
 from omni_serve.pipeline.pacing import by_urgency
 
+BlockIds = tuple[list[int], ...]
 
-class DeadlineScheduler(AsyncScheduler):
-    running: list[Stream]
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._max_batch = self.vllm_config.additional_config["stage"]["max_batch"]
+@dataclass(slots=True)
+class _Step:
+    now: float
+    tokens_left: int
+    output: SchedulerOutput = field(default_factory=SchedulerOutput.make_empty)
 
-    def add_request(self, request: Stream) -> None:
-        request.priority = request.playback.deadline(time.monotonic())
-        super().add_request(request)
+    def begin(self, stream: Stream, tokens: int, blocks: BlockIds) -> None:
+        self.output.scheduled_new_reqs.append(NewRequestData.from_request(stream, blocks, stream.prefill_token_ids))
+        self._advance(stream, tokens)
 
-    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        now = time.monotonic()
-        if self.waiting:
-            self._make_way(now)
-        ranked = by_urgency(self.running, now)
-        for stream in ranked:
-            # When the cache is full, vLLM preempts the highest value: the stream that can best afford it.
-            stream.priority = stream.playback.deadline(now)
-        decoding = [stream for stream in ranked if not stream.is_prefill_chunk]
-        # Leave room for newcomers, so that the step stays within the graph for `max_batch` frames.
-        room = max(self._max_batch - len(self.waiting), (self._max_batch + 1) // 2)
-        starved = [stream for stream in decoding if stream.starved]
-        for stream in starved + [stream for stream in decoding if not stream.starved][room:]:
-            stream.next_decode_eligible_step = self.current_step + 2  # Sits out one step and keeps its cache.
+    def carry_on(self, stream: Stream, tokens: int, new_blocks: BlockIds | None = None) -> None:
+        known = self.output.scheduled_cached_reqs
+        known.req_ids.append(stream.request_id)
+        known.new_block_ids.append(new_blocks)
+        known.num_computed_tokens.append(stream.num_computed_tokens)
+        known.num_output_tokens.append(stream.frames_drawn)
+        self._advance(stream, tokens)
+
+    def _advance(self, stream: Stream, tokens: int) -> None:
+        self.output.num_scheduled_tokens[stream.request_id] = tokens
+        self.output.total_num_scheduled_tokens += tokens
+        self.tokens_left -= tokens
+        stream.num_computed_tokens += tokens
+        if stream.num_computed_tokens >= stream.prefill_end:
+            stream.frames_drawn += 1
+
+
+class Scheduler:
+    """Steps run in order, so blocks can be freed and handed on while earlier steps are still in flight."""
+
+    def __init__(self, cache: KVCacheManager, max_batch: int, step_tokens: int) -> None:
+        self._cache, self._max_batch, self._step_tokens = cache, max_batch, step_tokens
+        self._resident: dict[str, Stream] = {}  # Those with blocks, and a slot in the model runner.
+        self._outside: dict[str, Stream] = {}  # New or preempted.
+        self._left: set[str] = set()  # The runner hears of these with the next step.
+        self.preemptions = 0
+
+    @property
+    def cache_usage(self) -> float:
+        return self._cache.usage
+
+    def add(self, stream: Stream) -> None:
+        self._outside[stream.request_id] = stream
+
+    def remove(self, stream: Stream) -> None:
+        if self._outside.pop(stream.request_id, None) is None:
+            self._release(stream)
+
+    def schedule(self, now: float) -> SchedulerOutput | None:
+        """The next step, if any stream can take one. Its streams are counted as having taken it."""
+        step = _Step(now, self._step_tokens)
+        ready = by_urgency(filter(Stream.can_draw, self._resident.values()), now)
+        reading = [stream for stream in ready if stream.num_computed_tokens < stream.prefill_end]
+        drawing = [stream for stream in ready if stream.num_computed_tokens >= stream.prefill_end]
+        # Leave room for prompts, so that the step stays within the graph for `max_batch` frames.
+        prompts = len(reading) + sum(map(Stream.can_draw, self._outside.values()))
+        for stream in drawing[: max(self._max_batch - prompts, (self._max_batch + 1) // 2)]:
+            self._draw(step, stream)
         # Prompts get the tokens that frames leave over, so that a long one stalls nobody.
-        self.running = decoding + [stream for stream in ranked if stream.is_prefill_chunk]
-        # vLLM resumes a preempted stream without asking whether it sits out.
-        hidden = [stream for stream in self.waiting if stream.starved]
-        if hidden:
-            self.waiting.remove_requests(hidden)
-        schedule = super().schedule(*args, **kwargs)
-        for stream in hidden:
-            self.waiting.add_request(stream)
-        return schedule
+        for stream in reading:
+            self._read(step, stream)
+        for stream in by_urgency(filter(Stream.can_draw, self._outside.values()), now):
+            if not (step.tokens_left and self._enter(step, stream)):
+                break  # Nobody overtakes, or a long prompt would never find room.
+        if not step.output.total_num_scheduled_tokens:
+            return None
+        step.output.finished_req_ids, self._left = self._left, set()
+        return step.output
 
-    def _make_way(self, now: float) -> None:
-        """vLLM preempts only for streams that are running. One that awaits text must not keep newcomers out."""
-        needed = sum(stream.num_tokens // self.block_size + 1 for stream in self.waiting if not stream.starved)
-        for stream in [stream for stream in self.running if stream.starved and not stream.num_in_flight_tokens]:
-            if self.kv_cache_manager.block_pool.get_num_free_blocks() < needed:
-                self.running.remove(stream)
-                self._preempt_request(stream, now)
+    def _draw(self, step: _Step, stream: Stream) -> None:
+        if stream.request_id not in self._resident:  # A more urgent stream has just taken its blocks.
+            return
+        if stream.num_computed_tokens % BLOCK_SIZE:
+            step.carry_on(stream, 1)
+            return
+        stream.count_frames_as_tokens()
+        while (blocks := self._cache.allocate_slots(stream, 1)) is None:
+            if not self._preempt_one(step, stream):
+                return
+        step.carry_on(stream, 1, blocks.get_block_ids())
+
+    def _read(self, step: _Step, stream: Stream) -> None:
+        if step.tokens_left and stream.request_id in self._resident:
+            tokens = min(stream.prefill_end - stream.num_computed_tokens, step.tokens_left)
+            step.carry_on(stream, tokens)
+            self._cache.cache_blocks(stream, stream.num_computed_tokens)
+
+    def _enter(self, step: _Step, stream: Stream) -> bool:
+        """Give a stream the blocks for all that it must read, and begin on that."""
+        if stream.frames_made < stream.frames_drawn:  # It is recomputed from its codes, and one is still on the GPU.
+            return False
+        stream.count_frames_as_tokens()
+        hits, cached, _ = self._cache.get_computed_blocks(stream)
+        unread = stream.num_tokens - cached
+        tokens = min(unread, step.tokens_left)
+        while self._cache.allocate_slots(stream, tokens, cached, hits, num_lookahead_tokens=unread - tokens) is None:
+            if not self._preempt_one(step, stream):
+                return False
+        self._resident[stream.request_id] = self._outside.pop(stream.request_id)
+        stream.num_computed_tokens, stream.prefill_end = cached, stream.num_tokens
+        step.begin(stream, tokens, self._cache.get_block_ids(stream.request_id))
+        return True
+
+    def _preempt_one(self, step: _Step, needy: Stream) -> bool:
+        """Free the blocks of a stream that awaits text or, if `needy` is resident, of one that is less urgent."""
+        scheduled = step.output.num_scheduled_tokens
+        idle = [other for other in self._resident.values() if other is not needy and other.request_id not in scheduled]
+        victim = max(idle, key=lambda other: (other.starved, other.playback.deadline(step.now)), default=None)
+        if victim is None:
+            return False
+        less_urgent = victim.playback.deadline(step.now) >= needy.playback.deadline(step.now)
+        if not (victim.starved or (less_urgent and needy.request_id in self._resident)):
+            return False
+        self._release(victim)
+        self._outside[victim.request_id] = victim
+        victim.num_computed_tokens = 0
+        victim.num_preemptions += 1
+        self.preemptions += 1
+        return True
+
+    def _release(self, stream: Stream) -> None:
+        del self._resident[stream.request_id]
+        self._cache.free(stream)
+        self._left.add(stream.request_id)

@@ -9,15 +9,20 @@ from vllm.v1.request import Request
 from omni_serve.engines.frames import FrameRequest, Text
 from omni_serve.pipeline.pacing import Playback
 
+BLOCK_SIZE = 16
+
 
 class Stream(Request):
     """To vLLM its tokens are all zero: it counts positions, and the content is in `job` and `codes`."""
 
-    def __init__(self, request_id: str, job: FrameRequest, playback: Playback, block_size: int | None) -> None:
-        """`block_size` is None without prefix caching."""
+    def __init__(self, request_id: str, job: FrameRequest, playback: Playback, prefix_caching: bool) -> None:
         self.job = job
         self.playback = playback
         self.codes = np.empty((job.max_frames, len(job.sampling)), np.int64)
+        self.prefill_end = 0
+        """What it had to read when it last took a slot: the prompt, and after a preemption its frames too."""
+        self.frames_drawn = 0
+        """Those in flight included."""
         self.frames_made = 0
         self.frames_sent = 0
         self.text = job.text
@@ -26,7 +31,7 @@ class Stream(Request):
             [0] * len(job.prompt.rows),
             SamplingParams(max_tokens=job.max_frames, detokenize=False),
             None,
-            block_hashes=block_hashes(request_id, job, block_size) if block_size else None,
+            block_hashes=block_hashes(request_id, job) if prefix_caching else None,
         )
 
     def add_text(self, more: Text) -> None:
@@ -44,24 +49,27 @@ class Stream(Request):
     @property
     def starved(self) -> bool:
         """Whether a frame that is made, or under way, has no text yet to be fed back with."""
-        if self.text.length is not None:
-            return False
-        return (
-            len(self.text.rows) < self.num_output_tokens + self.num_output_placeholders + self.num_stale_output_tokens
-        )
+        return self.text.length is None and len(self.text.rows) < self.frames_drawn
+
+    def can_draw(self) -> bool:
+        return self.frames_drawn < self.job.max_frames and not self.starved
+
+    def count_frames_as_tokens(self) -> None:
+        """The cache manager keeps and finds only blocks that lie within a request's tokens."""
+        self.append_output_token_ids([0] * (self.frames_drawn - self.num_output_tokens))
 
 
-def block_hashes(request_id: str, job: FrameRequest, block_size: int) -> list[bytes]:
+def block_hashes(request_id: str, job: FrameRequest) -> list[bytes]:
     """Names for the prefix cache. Whole prompt blocks are named by content and shared; the rest are private."""
     prompt, digest, hashes = job.prompt, hashlib.sha256(), []
-    for start in range(0, len(prompt.rows) + job.max_frames, block_size):
-        if start + block_size > len(prompt.rows):
+    for start in range(0, len(prompt.rows) + job.max_frames, BLOCK_SIZE):
+        if start + BLOCK_SIZE > len(prompt.rows):
             digest.update(request_id.encode())
         else:
-            digest.update(prompt.rows[start : start + block_size].tobytes())
+            digest.update(prompt.rows[start : start + BLOCK_SIZE].tobytes())
             if prompt.places is not None:
-                digest.update(prompt.places[start : start + block_size].tobytes())
-            for position in range(start, start + block_size) if prompt.vectors else ():
+                digest.update(prompt.places[start : start + BLOCK_SIZE].tobytes())
+            for position in range(start, start + BLOCK_SIZE) if prompt.vectors else ():
                 if position in prompt.vectors:
                     digest.update(position.to_bytes(4) + prompt.vectors[position].tobytes())
         hashes.append(digest.digest())
