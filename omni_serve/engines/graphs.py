@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from omni_serve.kernels.compiling import compiled_together
+
 
 def batch_sizes(largest: int) -> list[int]:
     """The sizes worth a graph: padding is nearly free in small batches and costs its share in large ones."""
@@ -59,18 +61,8 @@ class Graphed:
         self._host_padding = [x.cpu().numpy().copy() if x.dtype != torch.bfloat16 else None for x in self._inputs]
         self._sizes = batch_sizes(largest) if padding[0].is_cuda else []
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
-        pool = torch.cuda.graph_pool_handle() if self._sizes else None
-        # Graphs captured on one stream share cuBLAS's workspace, and two of these may run at once.
-        stream = torch.cuda.Stream() if self._sizes else None
-        for size in reversed(self._sizes):  # The smaller graphs reuse the largest one's memory.
-            inputs = [x[:size] for x in self._inputs]
-            function(*inputs)  # Compiles kernels, which a capture cannot.
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, stream):
-                output = function(*inputs)
-            self._graphs[size] = graph, output
-            graph.replay()  # The first replay uploads the graph, and the first download pins memory.
-            Download(output).result()
+        if self._sizes:
+            self._capture()
 
     def __call__(self, *arguments: torch.Tensor | NDArray[Any]) -> torch.Tensor:
         """The result is valid until the next call. Tensor arguments are padded with stale rows."""
@@ -87,3 +79,21 @@ class Graphed:
         graph, output = self._graphs[size]
         graph.replay()
         return output[:rows]
+
+    def _capture(self) -> None:
+        # Graphs captured on one stream share cuBLAS's workspace, and two of these may run at once.
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        # Largest first, so that the smaller graphs reuse its memory.
+        batches = {size: [x[:size] for x in self._inputs] for size in reversed(self._sizes)}
+        torch.cuda.current_blas_handle()  # It cannot be made during a capture.
+        rehearsal = torch.cuda.CUDAGraph()  # Finds the kernels that are needed, and is never run.
+        with compiled_together(), torch.cuda.graph(rehearsal, pool, stream, capture_error_mode="relaxed"):
+            for inputs in batches.values():
+                self._function(*inputs)
+        for size, inputs in batches.items():
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool, stream):
+                output = self._function(*inputs)
+            self._graphs[size] = graph, output
+            graph.replay()  # The first replay uploads the graph, and the first download pins memory.
+            Download(output).result()
