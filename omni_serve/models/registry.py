@@ -31,7 +31,13 @@ class Registry:
         return family, family.networks[network]
 
     def stage_config_for(self, source: Source) -> Path:
-        for family in self._families.values():
-            if path := family.stage_config(source):
-                return path
-        raise StartupError(f"{source.model} is not a model that omni-serve knows: {', '.join(self._families)}.")
+        known = f"{', '.join(self._families)}. A model from a plugin needs that package installed"
+        try:
+            for family in self._families.values():
+                if path := family.stage_config(source):
+                    return path
+        except StartupError as error:
+            if source.folder is None or (source.folder / "config.json").exists():
+                raise
+            raise StartupError(f"{error} omni-serve knows {known}.") from None
+        raise StartupError(f"{source.model} is not a model that omni-serve knows: {known}.")

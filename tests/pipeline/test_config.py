@@ -1,5 +1,6 @@
 import pytest
 
+from omni_serve.deployment import deploy
 from omni_serve.errors import StartupError
 from omni_serve.pipeline.budget import GIB, Device, budget
 from omni_serve.pipeline.config import load_config, shipped_configs
@@ -125,3 +126,12 @@ def test_a_gpu_without_bfloat16_gets_float32():
     assert {stage.dtype for stage in budgeted(8, bfloat16=False)} == {"float32"}
     with pytest.raises(StartupError, match="runs only float32"):
         budgeted(8, "talker.dtype=bfloat16", bfloat16=False)
+
+
+@pytest.mark.parametrize(
+    ("file", "complaint"), [("morse.json", "lacks config.json"), ("config.json", "is not a model")]
+)
+def test_an_unknown_checkpoint_points_to_plugins(tmp_path, file, complaint):
+    (tmp_path / file).write_text("{}")
+    with pytest.raises(StartupError, match=f"{complaint}.*qwen3_tts.*plugin"):
+        deploy(str(tmp_path), None, [])
