@@ -26,16 +26,25 @@ HOOKS = {
         "custom_sampler": ["sampler"],
         "dummy_sampler_run": ["sampler", "hidden_states"],
     },
-    "vllm.v1.core.sched.async_scheduler:AsyncScheduler": {
-        "add_request": ["request"],
-        "_preempt_request": ["request", "timestamp"],
-        "update_from_output": ["scheduler_output"],
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": {
+        "get_computed_blocks": ["request"],
+        "allocate_slots": [
+            "request",
+            "num_new_tokens",
+            "num_new_computed_tokens",
+            "new_computed_blocks",
+            "num_lookahead_tokens",
+        ],
+        "cache_blocks": ["request", "num_computed_tokens"],
+        "get_block_ids": ["request_id"],
+        "free": ["request"],
+    },
+    "vllm.v1.executor:Executor": {
+        "execute_model": ["scheduler_output"],
+        "sample_tokens": ["grammar_output", "non_block"],
     },
     "vllm.v1.request:Request": {"__init__": ["request_id", "prompt_token_ids", "sampling_params", "pooling_params"]},
-    "vllm.v1.engine.core:EngineCore": {
-        "__init__": ["vllm_config", "executor_class", "collect_stats"],
-        "abort_requests": ["request_ids"],
-    },
+    "vllm.v1.engine.core:EngineCore": {"__init__": ["vllm_config", "executor_class", "collect_stats"]},
     "vllm.v1.engine.async_llm:AsyncLLM": {
         "generate": ["prompt", "sampling_params", "request_id"],
         "collective_rpc": ["method"],
@@ -50,10 +59,7 @@ HOOKS = {
         "set_aux_hidden_state_layers": ["layers"],
     },
 }
-REQUEST_STATE = [
-    "next_decode_eligible_step", "num_output_placeholders", "num_stale_output_tokens", "num_in_flight_tokens",
-    "is_prefill_chunk", "num_preemptions", "priority",
-]  # fmt: skip
+REQUEST_STATE = ["num_computed_tokens", "num_preemptions", "prefill_token_ids", "append_output_token_ids"]
 PROBE = """
 import inspect, json, pkgutil, sys
 hooks = json.load(sys.stdin)

@@ -96,7 +96,7 @@ def decoder_footprint(weights: Weights, config: Code2WavConfig) -> Footprint:
     widest = config.frame_samples * (config.decoder_dim >> len(config.upsample_rates)) * size
     # The kernels keep about six activations of a frame alive, and their float32 twins a window of seven more.
     working = widest * (6 if weights.dtype == torch.bfloat16 else 24)
-    # Twice, because each graph is first run beside the memory that the larger ones hold.
+    # A batch grows by `_FRAMES_PER_STREAM` only up to `max_batch`. This line and the process's reserve cover that bend.
     return Footprint(weights.nbytes + _PRIMED_VOICES * state + 64 * working, state + 2 * working)
 
 

@@ -38,7 +38,12 @@ def use_listings(reference_data, monkeypatch, name, dtype):
 
 @pytest.mark.parametrize(
     ("name", "concurrency", "held_on_an_h100_mib", "card_gib"),
-    [("1.7B-CustomVoice", 16, 6940, 8), ("0.6B-CustomVoice", 16, 4701, 6), ("1.7B-CustomVoice", 512, 23_761, 26)],
+    [
+        ("1.7B-CustomVoice", 16, 6940, 8),
+        ("0.6B-CustomVoice", 16, 4701, 6),
+        ("1.7B-CustomVoice", 140, 11_563, 12),
+        ("1.7B-CustomVoice", 512, 23_761, 26),
+    ],
 )
 def test_the_budget_covers_what_a_server_holds_and_little_more(
     reference_data, monkeypatch, name, concurrency, held_on_an_h100_mib, card_gib
