@@ -177,3 +177,14 @@ def test_a_preempted_stream_finds_its_own_frames_in_the_cache():
     assert rig.step() == {"new": 20}
     rig.end_text("old")
     assert (rig.step(), rig.cached) == ({"old": 3}, 32)
+
+
+def test_a_preempted_stream_returns_only_once_its_last_frame_has_arrived():
+    rig = Rig(blocks=2)
+    rig.add("ahead", [0] * 4, 10, 9)
+    rig.add("dry", [1] * 16, 10, 0.2)
+    assert (rig.launch(), rig.launch()) == ({"dry": 16, "ahead": 4}, {"dry": 1})
+    rig.remove("dry")
+    assert rig.launch() == {}
+    rig.collect()
+    assert rig.launch() == {"ahead": 5}
