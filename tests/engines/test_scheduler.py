@@ -39,15 +39,15 @@ class Rig:
         self.streams, self.tables, self.places, self.memory, self.in_flight = {}, {}, {}, {}, deque()
         self.now, self.cached = 0.0, 0
 
-    def add(self, name, prompt, frames, in_hand=None, text_rows=None):
+    def add(self, name, prompt, frames, in_hand=None, text_rows=None, live=True):
         """With `text_rows`, more text is awaited."""
         from omni_serve.engines.vllm.stream import Stream
 
         text = Text(np.zeros(text_rows or 1, np.int64), None if text_rows else Length(0, frames))
         job = FrameRequest(Prompt(np.array(prompt)[:, None], {}), text, frames, 0, np.zeros((1, 3), np.float32), 1.0)
-        playback = Playback(self.now, runs_out_at=None if in_hand is None else self.now + in_hand)
+        playback = Playback(self.now, live, runs_out_at=None if in_hand is None else self.now + in_hand)
         self.streams[name] = Stream(name, job, playback, self.prefix_caching)
-        self.scheduler.add(self.streams[name])
+        self.scheduler.add(self.streams[name], self.now)
 
     def end_text(self, name):
         stream = self.streams[name]
@@ -188,3 +188,15 @@ def test_a_preempted_stream_returns_only_once_its_last_frame_has_arrived():
     assert rig.launch() == {}
     rig.collect()
     assert rig.launch() == {"ahead": 5}
+
+
+def test_background_work_gets_in_though_live_requests_never_leave_it_room():
+    rig = Rig(blocks=4)
+    rig.add("first", [0] * 4, 3)
+    rig.step()
+    rig.add("buffered", [1] * 60, 1, live=False)
+    for turn in range(100):
+        rig.now += 0.1
+        rig.add(str(turn), [0] * 4, 2)
+        rig.step()
+    assert "buffered" not in rig.streams

@@ -59,7 +59,7 @@ HOOKS = {
         "set_aux_hidden_state_layers": ["layers"],
     },
 }
-REQUEST_STATE = ["num_computed_tokens", "num_preemptions", "prefill_token_ids", "append_output_token_ids"]
+REQUEST_STATE = ["num_computed_tokens", "num_preemptions", "priority", "prefill_token_ids", "append_output_token_ids"]
 PROBE = """
 import inspect, json, pkgutil, sys
 hooks = json.load(sys.stdin)

@@ -117,7 +117,7 @@ class VllmEngine:
         listeners = sum(stream.playback.demand for stream in self._running.values() if not stream.starved)
         for stream in admit(list(self._waiting.values()), self._slots - len(self._running), listeners, self._capacity):
             self._running[stream.request_id] = self._waiting.pop(stream.request_id)
-            self._scheduler.add(stream)
+            self._scheduler.add(stream, time.monotonic())
             if stream.job.opening is not None:
                 self._emit(Chunk(stream.request_id, stream.job.opening))
 
@@ -135,7 +135,7 @@ class VllmEngine:
                 self._counts.cached_tokens += new.num_computed_tokens
         self._executor.execute_model(schedule)
         future = self._executor.sample_tokens(None, non_block=True)
-        if not self._feedback.sampler.drawn:
+        if future.done():  # A sound step is done only once asked, which would wait for the GPU.
             future.result()  # Raises what the runner raised.
         self._in_flight.append(self._feedback.sampler.drawn.popleft())
         return True

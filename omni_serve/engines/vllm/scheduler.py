@@ -56,7 +56,9 @@ class Scheduler:
     def cache_usage(self) -> float:
         return self._cache.usage
 
-    def add(self, stream: Stream) -> None:
+    def add(self, stream: Stream, now: float) -> None:
+        """Its place in the queue is fixed now. Ranked afresh, background work would stay behind every newcomer."""
+        stream.priority = stream.playback.deadline(now)
         self._outside[stream.request_id] = stream
 
     def remove(self, stream: Stream) -> None:
@@ -76,7 +78,7 @@ class Scheduler:
         # Prompts get the tokens that frames leave over, so that a long one stalls nobody.
         for stream in reading:
             self._read(step, stream)
-        for stream in by_urgency(filter(Stream.can_draw, self._outside.values()), now):
+        for stream in sorted(filter(Stream.can_draw, self._outside.values()), key=lambda stream: stream.priority):
             if not (step.tokens_left and self._enter(step, stream)):
                 break  # Nobody overtakes, or a long prompt would never find room.
         if not step.output.total_num_scheduled_tokens:
@@ -129,7 +131,7 @@ class Scheduler:
         if not (victim.starved or (less_urgent and needy.request_id in self._resident)):
             return False
         self._release(victim)
-        self._outside[victim.request_id] = victim
+        self.add(victim, step.now)
         victim.num_computed_tokens = 0
         victim.num_preemptions += 1
         self.preemptions += 1
