@@ -114,6 +114,16 @@ def test_bench_counts_gaps(command, puppet_server, tmp_path):
     assert puppet_server.metrics()["playback_gap_seconds_count", None] > 0
 
 
+def test_bench_never_reports_figures_that_it_did_not_measure(command, puppet_server):
+    bench = ("bench", "--url", puppet_server.url, "--processes", 1)
+    assert "cannot change `sample_rate`" in last_words(command(*bench, "--extra", '{"sample_rate": 8000}'))
+    assert "whole numbers" in last_words(command(*bench, "--clients", 1.5))
+    assert "No request began in the window" in last_words(command(*bench, "--rates", 0.001, "--seconds", 0.5))
+    silent = command(*bench, "--clients", 1, "--seconds", 0.5, "--extra", '{"input": "hush"}', "--json", "-")
+    (figures,) = json.loads(silent.stdout)
+    assert (silent.returncode, figures["failures"]) == (1, {"no sound": figures["requests"]})
+
+
 def test_check_passes_speech_and_fails_beeps(command, default_server, puppet_server):
     passed = command("check", "--url", default_server.url)
     assert (passed.returncode, b"Passed" in passed.stdout) == (0, True), passed.stdout.decode()

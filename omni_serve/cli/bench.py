@@ -24,11 +24,14 @@ def bench(
     processes: Annotated[int, typer.Option(min=1, help="That share each load.")] = min(4, os.cpu_count() or 1),
     voice: Annotated[str, typer.Option(help="The voice to ask for.")] = "default",
     frames: Annotated[
-        tuple[int, int] | None, typer.Option(help="A range for max_new_tokens, for weights that never stop.")
+        tuple[int, int] | None,
+        typer.Option(metavar="MIN MAX", help="A range for max_new_tokens, for weights that never stop."),
     ] = None,
     extra: Extra = "{}",
     api_key: ClientKey = None,
-    json_file: Annotated[Path | None, typer.Option("--json", help="Write the figures here.")] = None,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", help="Write the figures here; - is standard output.")
+    ] = None,
     plot_file: Annotated[Path, typer.Option("--plot", help="Draw first sound against load here.")] = Path("bench.png"),
 ) -> None:
     """Load a running server, and report first sound, throughput and gaps. Default: 1, 4 and 16 clients."""
@@ -38,7 +41,8 @@ def bench(
 
     loads = [Load(clients=int(n), frames=frames) for n in _numbers(clients or ("" if rates else "1,4,16"), int)]
     loads += [Load(rate=n, frames=frames) for n in _numbers(rates, float)]
-    for path in filter(None, (json_file, plot_file)):
+    to_stdout = json_file == Path("-")
+    for path in filter(None, (None if to_stdout else json_file, plot_file)):
         check_writable(path)
     if plot_file.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise StartupError("--plot must end in .png, .svg or .pdf.")
@@ -60,11 +64,16 @@ def bench(
             while wait(futures, timeout=0.2).not_done:
                 bar.update(task, completed=number + min(1, (time.monotonic() - began) / (window[1] - began)))
             results.append(Result.of(load, [heard for future in futures for heard in future.result()], window))
-    Console().print(table(results))
-    if json_file:
-        json_file.write_text(json.dumps([asdict(result) for result in results], indent=2) + "\n")
+    Console(stderr=to_stdout).print(table(results))
+    figures = json.dumps([asdict(result) for result in results], indent=2)
+    if to_stdout:
+        typer.echo(figures)
+    elif json_file:
+        json_file.write_text(figures + "\n")
     plot(results, plot_file)
     typer.echo(f"Drew {plot_file}.", err=True)
+    if unmeasured := [result.label for result in results if not result.requests]:
+        raise StartupError(f"No request began in the window at {', '.join(unmeasured)}. Raise --seconds.")
     if any(result.failures for result in results):
         raise typer.Exit(1)
 
@@ -75,5 +84,5 @@ def _numbers(listed: str, kind: type[float]) -> list[float]:
     except ValueError:
         numbers = [0]
     if not all(0 < number < 10**6 for number in numbers):
-        raise StartupError(f"'{listed}' is not a list of positive numbers, such as 1,8,32.")
+        raise StartupError(f"'{listed}' is not a list of positive {'whole ' * (kind is int)}numbers, such as 1,8,32.")
     return sorted(set(numbers))

@@ -8,6 +8,7 @@ import httpx
 from omni_serve.errors import StartupError
 
 PCM_RATE = 24_000
+_READ_AS = {"response_format": "pcm", "stream_format": "audio", "sample_rate": PCM_RATE}
 SENTENCES = (
     "The morning train was late again, so we walked along the river instead.",
     "Please leave the keys on the kitchen table before you go to work.",
@@ -29,6 +30,9 @@ class Target:
     def __post_init__(self) -> None:
         if not self.url.lower().startswith(("http://", "https://")):
             raise StartupError(f"--url must begin with http:// or https://, as in http://{self.url}")
+        for name, needed in _READ_AS.items():
+            if self.fields.get(name, needed) != needed:
+                raise StartupError(f"--extra cannot change `{name}`: replies are read as raw PCM at {PCM_RATE} Hz.")
 
     @property
     def speech_url(self) -> str:
