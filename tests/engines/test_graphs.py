@@ -22,7 +22,7 @@ def test_graphs_give_the_functions_results_and_the_rehearsal_runs_nothing():
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["is_manual_warmup"])
         graphed = Graphed(function, [torch.tensor(0, device="cuda")], 16)
-    assert compiled == [True] * 4  # For 1, 2, up to 8 and 16 rows, and none was left to a launch.
+    assert compiled == [True] * 3  # For 1, 2 and up to 16 rows, and none was left to a launch.
     assert calls.item() == 5  # One replay for each of the sizes 1, 2, 4, 8 and 16.
     for rows in (1, 2, 4, 8, 16):
         ids = np.arange(rows) * 3
