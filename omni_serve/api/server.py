@@ -1,7 +1,6 @@
 """Runs the HTTP server and the service together, and stops them together."""
 
 import asyncio
-import gc
 import importlib
 import logging
 import resource
@@ -18,6 +17,7 @@ from omni_serve.api.app import create_app
 from omni_serve.api.connections import limited_protocol
 from omni_serve.api.options import MOST_BODY_BYTES, HttpOptions
 from omni_serve.errors import StartupError
+from omni_serve.service.garbage import take_over_collection
 from omni_serve.service.service import Service
 
 log = logging.getLogger(__name__)
@@ -100,12 +100,14 @@ async def _run_model(service: Service, listener: socket.socket, scheme: str) -> 
     with suppress(ImportError):  # Now, rather than during the first MP3. PCM and WAV work without it.
         await asyncio.to_thread(importlib.import_module, "omni_serve.audio.codecs")
     await service.start()
-    gc.collect()
-    gc.freeze()
+    collecting = take_over_collection(service.admission)
     log.info("The stage config, resolved:\n%s", service.pipeline.config.to_yaml().rstrip())
     address = f"[{host}]" if ":" in host else host
     log.info("Ready after %.0f s at %s://%s:%d", time.monotonic() - began, scheme, address, port)
-    await service.pipeline.supervise()
+    try:
+        await service.pipeline.supervise()
+    finally:
+        collecting.cancel()
 
 
 async def _drain(service: Service, server: uvicorn.Server, http: asyncio.Task[None]) -> None:

@@ -14,6 +14,7 @@ from omni_serve.api.options import HttpOptions
 from omni_serve.cluster.board import REPORT_SECONDS, SharedShelf
 from omni_serve.deployment import Deployment
 from omni_serve.logs import set_up_logging
+from omni_serve.service.garbage import take_over_collection
 from omni_serve.service.service import Service
 from omni_serve.service.settings import Settings
 
@@ -44,6 +45,7 @@ class Replica:
         self._tasks = [
             asyncio.create_task(work) for work in (self._service.pipeline.supervise(), self._keep_reporting())
         ]
+        self._tasks.append(take_over_collection(self._service.admission))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         app = create_app(self._service, self._options, self._scrape)

@@ -1,0 +1,33 @@
+"""Keeps Python's full garbage collections away from listeners.
+
+One walks every request in the process, which takes about 0.2 s for a thousand and is heard as a gap. Python would
+run one every few seconds under load, though requests leave next to nothing that only a full collection frees.
+"""
+
+import asyncio
+import gc
+
+from omni_serve.service.admission import Admission
+
+_EVERY_SECONDS = 300
+_FEW_REQUESTS = 32
+_NEVER = 2**31 - 1
+
+
+def take_over_collection(admission: Admission) -> asyncio.Task[None]:
+    """For a process of our own that has finished loading. Young objects are still collected as usual."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], _NEVER)
+    return asyncio.create_task(_collect_in_lulls(admission))
+
+
+async def _collect_in_lulls(admission: Admission) -> None:
+    """A collection waits for a lull, but no longer than that interval again."""
+    while True:
+        await asyncio.sleep(_EVERY_SECONDS)
+        for _ in range(_EVERY_SECONDS):
+            if admission.held <= _FEW_REQUESTS:
+                break
+            await asyncio.sleep(1)
+        gc.collect()
