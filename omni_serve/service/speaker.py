@@ -1,25 +1,27 @@
 """A model that speaks: checks requests against what it can do, and starts their narrations."""
 
 import asyncio
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any
 
 from msgspec.structs import replace
 
 from omni_serve.audio.formats import SPEECH_RATE, AudioFormat
 from omni_serve.audio.rendering import Renderer
-from omni_serve.errors import InvalidRequestError
+from omni_serve.errors import GenerationError, InvalidRequestError
 from omni_serve.service.jobs import Job
 from omni_serve.service.likenesses import Likenesses
 from omni_serve.service.narration import Narration, Studio
 from omni_serve.service.settings import Settings
 from omni_serve.service.text_feed import TextFeed
-from omni_serve.speech.adapter import Abilities, Plan, SpeechAdapter
+from omni_serve.speech.adapter import Abilities, Likeness, Plan, SpeechAdapter
 from omni_serve.speech.request import DEFAULT_VOICE, SpeechOptions, SpeechRequest
 from omni_serve.text.pauses import check_pauses
 from omni_serve.text.splitter import Granularity, Splitter
 from omni_serve.voices.store import Voice
 
 _SAMPLE_TEXT = "Hello, it is good to meet you. This is how I sound when I read a few calm sentences aloud."
+_READINGS = 5
 
 
 def renderer_for(abilities: Abilities, options: SpeechOptions) -> Renderer:
@@ -71,18 +73,32 @@ class Speaker:
         self, job: Job, voice: Voice, clip: bytes, script: str | None, place: AbstractAsyncContextManager[None]
     ) -> None:
         """A described voice is made up now, by reading `script`, so that it is the same ever after."""
-        options = SpeechOptions()
-        plan = self.adapter.plan(options, await self.likenesses.of(voice, clip, voice.type))
+        likeness = await self.likenesses.of(voice, clip, voice.type)
         if voice.type == "prompt":
+            async with place:
+                voice = replace(voice, keepsake=await self._design(job, likeness, script or _SAMPLE_TEXT))
+        else:
+            self.adapter.plan(SpeechOptions(), likeness)  # Refuses a voice that no request could use.
+        await asyncio.to_thread(self.likenesses.store.write, voice, clip)
+
+    async def _design(self, job: Job, likeness: Likeness, script: str) -> dict[str, Any]:
+        """Each reading has a new seed, so one that runs on is followed by a different one."""
+        for _ in range(_READINGS):
+            options, job.truncated = SpeechOptions(), False
+            plan = self.adapter.plan(options, likeness)
             plan.keeps_voice = True
             narration = self._narration(job, options, plan, "none", live=False)
-            narration.text.add(script or _SAMPLE_TEXT)
+            narration.text.add(script)
             narration.text.close()
-            async with narration.run(place) as events:
-                async for _ in events:
+            async with narration.run(nullcontext()) as events:
+                async for _event in events:
                     pass
-            voice = replace(voice, keepsake=plan.keepsake())
-        await asyncio.to_thread(self.likenesses.store.write, voice, clip)
+            if (keepsake := plan.keepsake()) is not None:
+                return keepsake
+        raise GenerationError(
+            f"The voice was not stored: {_READINGS} readings of `script_hint` all ran too long to fix it."
+            " Try a shorter one, or another `prompt`."
+        )
 
     def _narration(
         self, job: Job, options: SpeechOptions, plan: Plan, granularity: Granularity, live: bool

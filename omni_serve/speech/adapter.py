@@ -71,8 +71,8 @@ class Plan(ABC):
         return None
 
     def keepsake(self) -> dict[str, Any] | None:
-        """What a later request needs to speak in the voice that this one made up, as JSON."""
-        return None
+        """What a later request needs to speak in the voice that this one made up, as JSON. None if it cannot serve."""
+        return {}
 
 
 class SpeechAdapter(ABC):

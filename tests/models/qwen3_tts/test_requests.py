@@ -176,7 +176,7 @@ def test_later_segments_continue_from_the_first_and_a_designed_voice_from_its_sa
     voice = server.sdk.post(
         "/audio/voices", cast_to=httpx.Response, body={"name": "calm", "prompt": "A quiet voice.", "script_hint": "Hi."}
     )
-    (sample,) = codes(server)
+    *_, sample = codes(server)  # The seed is random, and a reading that runs on is made again.
     assert (voice.json()["type"], VoiceStore(server.voices_dir).read("calm")[0].keepsake) == (
         "prompt",
         {"text": "Hi.", "codes": sample},
