@@ -9,7 +9,7 @@ from typing import Any
 import triton
 
 _MOST_THREADS = 16
-"""The part of a compilation that holds the GIL leaves more nothing to do."""
+"""About a fifteenth of a compilation holds the GIL, so more threads would only wait."""
 
 
 @contextmanager

@@ -23,7 +23,7 @@ def take_over_collection(admission: Admission) -> asyncio.Task[None]:
 
 
 async def _collect_in_lulls(admission: Admission) -> None:
-    """A collection waits for a lull, but no longer than that interval again."""
+    """A collection that is due waits for a lull, for at most another `_EVERY_SECONDS`."""
     while True:
         await asyncio.sleep(_EVERY_SECONDS)
         for _ in range(_EVERY_SECONDS):

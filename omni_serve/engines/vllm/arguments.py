@@ -7,7 +7,7 @@ from omni_serve.pipeline.stage import Setting
 
 
 def step_tokens(stage: VllmStage | TextStage) -> int:
-    return max(stage.max_step_tokens, Setting.of(stage).max_concurrency)  # vLLM requires this.
+    return max(stage.max_step_tokens, Setting.of(stage).max_concurrency)  # Every stream must fit in a step.
 
 
 def common_arguments(stage: VllmStage | TextStage, graphs: dict[str, Any]) -> dict[str, Any]:

@@ -53,9 +53,8 @@ class Qwen3TtsPlan(Plan):
         self._text += words.text
         lead = self._anchor_text and self._anchor_text + " " * self._anchor_text[-1].isascii()
         text = self._text.strip() if words.last and not self._raw_limit else self._text
-        role_ids, ids = self._tokenizer.spoken(lead + text)
-        if not words.last:
-            ids = self._tokenizer.settled(lead + text)
+        tokenize = self._tokenizer.spoken if words.last else self._tokenizer.settled
+        role_ids, ids = tokenize(lead + text)
         own = max(1, len(ids) - self._anchor_tokens) if lead else len(ids)
         # In streaming text mode, the prompt holds a text id for each of its frames, and one more.
         queued = len(self._blank.text_ids) + len(ids) - 1 - self._reference_frames - len(self._anchor_codes)

@@ -34,12 +34,12 @@ class TextTokenizer:
         ids = self._encode(f"assistant\n{text}")
         return [self._start, *ids[:2]], ids[2:]
 
-    def settled(self, text: str) -> list[int]:
-        """The ids that a stripped text beginning with `text` is sure to begin with: all but its last word's."""
+    def settled(self, text: str) -> tuple[list[int], list[int]]:
+        """As `spoken`, with only the ids that a stripped text beginning so is sure to have: not its last word's."""
         encoding = self._bpe.encode(f"assistant\n{text}", add_special_tokens=False)
         closed = encoding.ids[2 : encoding.word_ids.index(encoding.word_ids[-1])]
         pairs = zip(closed, self.spoken(text.rstrip())[1], strict=False)
-        return [id_ for id_, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        return [self._start, *encoding.ids[:2]], [id_ for id_, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
     def instruction(self, text: str | None) -> list[int]:
         return [self._start, *self._encode(f"user\n{text}"), self._end, *self._newline] if text else []

@@ -117,7 +117,7 @@ PIECES = ["we", "'", "ll", "s", " ", "  ", "\n", ".", '"', "12", "e", "\u0301", 
 def test_settled_ids_are_never_taken_back(published_tokenizer, pieces):
     text = "A" + "".join(pieces)
     final = published_tokenizer.spoken(text.strip())[1]
-    settled = [published_tokenizer.settled(text[:end]) for end in range(1, len(text) + 1)]
+    settled = [published_tokenizer.settled(text[:end])[1] for end in range(1, len(text) + 1)]
     assert all(final[: len(ids)] == ids for ids in settled)
     assert list(map(len, settled)) == sorted(map(len, settled))
 
@@ -128,4 +128,4 @@ def test_only_the_unfinished_word_is_held_back(published_tokenizer):
         "Good morning ": "Good morning",
         "Good morning,": "Good morning",
     }.items():
-        assert published_tokenizer.settled(text) == published_tokenizer.spoken(settled)[1]
+        assert published_tokenizer.settled(text)[1] == published_tokenizer.spoken(settled)[1]
