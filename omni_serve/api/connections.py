@@ -46,6 +46,10 @@ def limited_protocol(options: HttpOptions) -> type[asyncio.Protocol]:
             self._set_deadline(None)
             super().on_headers_complete()
 
+        def handle_websocket_upgrade(self) -> None:
+            super().handle_websocket_upgrade()
+            del self.parser  # It refers back to us, and `connection_lost` will go to the WebSocket's protocol.
+
         def connection_lost(self, exc: Exception | None) -> None:
             self._set_deadline(None)
             super().connection_lost(exc)

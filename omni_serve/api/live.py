@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
@@ -31,22 +32,47 @@ class _Session:
         self._utterances: deque[tuple[Utterance, asyncio.Task[None]]] = deque()  # in the order they are spoken
         self._writing: Utterance | None = None
         self._count = 0
+        self._gone = False
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
             try:
-                while (data := await self._receive()) is not None:
-                    try:
-                        if not await self._handle(parse_object(data)):
-                            break
-                    except EXPECTED as error:
-                        await self.send(_error(error))
+                with self._caller_may_leave():
+                    await self._listen()
             finally:
-                for _, task in self._utterances:
-                    task.cancel()
+                self._drop_utterances()
+        if not self._gone and self._socket.client_state == WebSocketState.CONNECTED:
+            with suppress(WebSocketDisconnect):
+                await self._socket.close()
+
+    async def _listen(self) -> None:
+        while (data := await self._receive()) is not None:
+            try:
+                if not await self._handle(parse_object(data)):
+                    return
+            except EXPECTED as error:
+                await self.send(_error(error))
+
+    @contextmanager
+    def _caller_may_leave(self) -> Iterator[None]:
+        """Within each task, because an error that leaves a TaskGroup ends in a cycle, with the audio that it holds."""
+        try:
+            yield
+        except (WebSocketDisconnect, StalledError) as error:
+            self._gone = True
+            self._drop_utterances()
+            if isinstance(error, StalledError):
+                self._socket.scope.get("state", {}).get("drop_connection", lambda: None)()
+
+    def _drop_utterances(self) -> list[tuple[Utterance, asyncio.Task[None]]]:
+        dropped, self._writing = list(self._utterances), None
+        self._utterances.clear()
+        for _, task in dropped:
+            task.cancel()
+        return dropped
 
     async def send(self, content: dict[str, Any] | bytes, audio_seconds: float = 0.0) -> None:
-        if self._socket.application_state != WebSocketState.CONNECTED:
+        if self._gone or self._socket.application_state != WebSocketState.CONNECTED:
             raise WebSocketDisconnect
         sending = self._socket.send_bytes(content) if isinstance(content, bytes) else self._socket.send_json(content)
         await self._patience.wait(sending, audio_seconds)
@@ -56,7 +82,7 @@ class _Session:
         receiving, idle = asyncio.ensure_future(self._socket.receive()), 0.0
         patience = self._stall_seconds if self._config else min(_CONFIG_SECONDS, self._stall_seconds)
         try:
-            while not (await asyncio.wait([receiving], timeout=_TICK_SECONDS))[0]:
+            while not (await asyncio.wait([receiving], timeout=_TICK_SECONDS))[0] and not self._gone:
                 speaking = self._utterances and not self._utterances[0][0].awaits_text
                 idle = 0.0 if speaking else idle + _TICK_SECONDS
                 if idle >= patience:
@@ -66,8 +92,7 @@ class _Session:
                     return None
         finally:
             receiving.cancel()
-        message = receiving.result()
-        if message["type"] != "websocket.receive":
+        if self._gone or (message := receiving.result())["type"] != "websocket.receive":
             return None
         return message["text"].encode() if message.get("text") is not None else message["bytes"]
 
@@ -121,21 +146,18 @@ class _Session:
     async def _speak(self, utterance: Utterance, before: asyncio.Task[None] | None) -> None:
         if before is not None:
             await asyncio.wait([before])
-        try:
-            await utterance.speak(self._service)
-        except EXPECTED as error:
-            await self.send(_error(error) | {"utterance_index": utterance.index})
-            await utterance.finish(error=True)
-        else:
-            await utterance.finish()
-        self._utterances.popleft()
+        with self._caller_may_leave():
+            try:
+                await utterance.speak(self._service)
+            except EXPECTED as error:
+                await self.send(_error(error) | {"utterance_index": utterance.index})
+                await utterance.finish(error=True)
+            else:
+                await utterance.finish()
+            self._utterances.popleft()
 
     async def _cancel(self) -> None:
-        cancelled, self._writing = list(self._utterances), None
-        self._utterances.clear()
-        for _, task in cancelled:
-            task.cancel()
-        for utterance, task in cancelled:
+        for utterance, task in self._drop_utterances():
             await asyncio.wait([task])
             await utterance.finish(cancelled=True)
 
@@ -151,15 +173,6 @@ def live_routes(service: Service, options: HttpOptions) -> APIRouter:
     @router.websocket("/v1/audio/speech/stream")
     async def stream_speech(socket: WebSocket) -> None:
         await socket.accept()
-        try:
-            await _Session(service, socket, options.stall_seconds).run()
-        except* WebSocketDisconnect:
-            pass
-        except* StalledError:
-            socket.scope.get("state", {}).get("drop_connection", lambda: None)()
-        else:
-            if socket.client_state == WebSocketState.CONNECTED:
-                with suppress(WebSocketDisconnect):
-                    await socket.close()
+        await _Session(service, socket, options.stall_seconds).run()
 
     return router

@@ -98,17 +98,18 @@ def _read_plain_wav(data: bytes) -> tuple[NDArray[np.float32], int] | None:
 def _read_any(data: bytes, limits: ClipLimits) -> tuple[NDArray[np.float32], int]:
     import av
 
-    pieces, rate, length = [], 0, 0
+    from omni_serve.audio.filter_graphs import free_graph
+
+    pieces, rate, length, to_float = [], 0, 0, None
     try:
         # Tags are often not UTF-8. PyAV 19, which needs Python 3.12, takes any and has dropped this argument.
         tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
         with av.open(io.BytesIO(data), "r", options={"format_whitelist": _CONTAINERS}, **tags) as container:
-            to_float = None
             for frame in container.decode(audio=0):
                 if to_float is None:
                     # A long recording at a high rate would not fit in memory as it is.
                     rate = min(frame.sample_rate, 48_000 if limits.longest < 120 else limits.sample_rate)
-                    to_float = av.AudioResampler("flt", rate=rate)
+                    to_float = av.AudioResampler("flt", rate=rate, threads=1)
                 for converted in to_float.resample(frame):
                     pieces.append(converted.to_ndarray().reshape(converted.samples, -1).mean(1))
                     length += converted.samples
@@ -118,6 +119,9 @@ def _read_any(data: bytes, limits: ClipLimits) -> tuple[NDArray[np.float32], int
                 pieces.append(converted.to_ndarray().reshape(converted.samples, -1).mean(1))
     except (av.FFmpegError, IndexError, ValueError):
         pieces = []
+    finally:
+        if to_float is not None:
+            free_graph(to_float)
     if not pieces:
         raise ClipError("could not be decoded. Send WAV, MP3, FLAC, Ogg, M4A or WebM audio.")
     return np.concatenate(pieces), rate

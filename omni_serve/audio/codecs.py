@@ -1,5 +1,6 @@
 """Encoding and changing tempo with PyAV. PCM and WAV at normal speed never import this."""
 
+import weakref
 from fractions import Fraction
 
 import av
@@ -7,6 +8,7 @@ import av.filter
 import numpy as np
 
 from omni_serve.audio.encoders import Encoder, Samples
+from omni_serve.audio.filter_graphs import free_graph
 from omni_serve.audio.formats import AudioFormat
 
 _LAYOUTS = {1: "mono", 2: "stereo"}
@@ -48,6 +50,8 @@ class CodecEncoder(Encoder):
         stream = self._container.add_stream(codec, rate, layout=_LAYOUTS[channels])
         assert isinstance(stream, av.AudioStream)
         self._stream = stream
+        weakref.finalize(self, free_graph, stream.codec_context)
+        weakref.finalize(self, self._container.close)  # An open container and its streams refer to each other.
         if codec == "flac":
             stream.codec_context.options = {"frame_size": str(rate // 25)}
         else:  # Constant, so that players can work out the length of an MP3.
@@ -80,6 +84,8 @@ class Tempo:
     def __init__(self, speed: float, rate: int, channels: int) -> None:
         self._rate, self._channels, self._position = rate, channels, 0
         self._graph = graph = av.filter.Graph()
+        graph.threads = 1  # Otherwise each graph starts one for every core.
+        weakref.finalize(self, free_graph, graph)
         source = graph.add_abuffer(None, rate, "s16", _LAYOUTS[channels], time_base=Fraction(1, rate))
         # Outside 0.5 to 2, one filter would refuse, or skip samples.
         steps = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2

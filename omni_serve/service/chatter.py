@@ -128,5 +128,6 @@ async def _with_speech(chunks: AsyncIterator[Piece], narration: Narration) -> As
                     raise piece
                 yield piece
     finally:
+        piece = None  # An error's traceback holds this frame, which would make a cycle.
         for task in tasks:
             task.cancel()

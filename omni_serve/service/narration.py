@@ -81,13 +81,17 @@ class Narration:
         finally:
             if not producer.cancel() and not producer.cancelled():
                 producer.exception()  # A reader that left has no use for it.
+            del producer  # Its error's traceback holds this frame, which would make a cycle.
 
     async def _read(self, producer: asyncio.Task[None]) -> AsyncIterator[Event]:
         while (event := await self._events.get()) is not None:
             yield event
             if isinstance(event, SegmentEnd):
                 self._room.release()
-        await producer
+        try:
+            await producer
+        finally:
+            del producer  # As in `run`.
 
     async def _produce(self, place: AbstractAsyncContextManager[None]) -> None:
         try:

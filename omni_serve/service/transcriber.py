@@ -74,6 +74,7 @@ class Transcription:
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
+                del tasks, task  # An error's traceback holds this frame, which would make a cycle.
 
     async def _transcribe(self, start: int, window: Wave, hints: Hints) -> list[Segment]:
         """A window that sends the model into a loop is heard again in shorter ones."""

@@ -13,6 +13,7 @@ import httpx
 import numpy as np
 import psutil
 import pytest
+from websockets import ConnectionClosedError
 
 from tests.support.puppet import sound
 from tests.support.server import Server, eventually
@@ -78,6 +79,28 @@ def test_a_caller_who_stops_reading_is_paused_then_dropped(strict):
         assert not b"".join(iter(lambda: stalled.recv(2**16), b"")).endswith(b"0\r\n\r\n")
     made = strict.wait_until_idle()["audio_seconds_total", None] - before["audio_seconds_total", None]
     assert made <= 2 * 96 * 0.25  # Two segments of the 5,000 seconds.
+
+
+def test_a_websocket_that_stops_reading_is_dropped_with_the_utterances_that_wait(strict):
+    def stall():
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect(("127.0.0.1", strict.port))
+        with strict.socket(sock=connection, max_queue=1, compression=None, close_timeout=0) as live:
+            tell(live, "session.config", stream_audio=True, sample_rate=48_000)
+            for _ in range(2):
+                tell(live, "input.text", text="word " * 10_000)
+                tell(live, "input.done")
+            eventually(lambda: strict.count("stalled") > before["requests_total", "stalled"], "the drop", 90)
+            with pytest.raises(ConnectionClosedError):
+                until(live, "session.done")
+
+    before = strict.wait_until_idle()
+    assert strict.litter_of(stall) == []
+    after = strict.metrics()
+    assert [key for key in after if key[0] == "requests_total" and after[key] != before[key]] == [
+        ("requests_total", "stalled")
+    ]
 
 
 @pytest.mark.parametrize("sent", [b"", b"POST /v1/au", b"POST /v1/audio/speech HTTP/1.1\r\ncontent-length: 9\r\n\r\n{"])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from omni_serve.audio.clips import ClipError, ClipLimits, ClipReader
+from tests.support import litter
 from tests.support.audio import encode, strongest_pitch, tone
 
 READER = ClipReader(ClipLimits(24_000, 1, 30))
@@ -27,6 +28,13 @@ def test_clips_as_people_have_them(rate, container, codec, channels, options):
     assert len(samples) / 24_000 == pytest.approx(2, abs=0.05)
     assert strongest_pitch(samples, 24_000) == pytest.approx(440, abs=1)
     assert samples.std() == pytest.approx(0.3 / 2**0.5, rel=0.1)
+
+
+def test_decoding_leaves_no_cycles():
+    clip = encode(tone(2, 32_000), 32_000, "mp3", "libmp3lame")
+    with litter.watch() as found:
+        READER.read(clip)
+    assert found == []
 
 
 def test_tags_that_are_not_utf_8_do_no_harm():

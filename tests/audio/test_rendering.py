@@ -3,11 +3,13 @@ import wave
 
 import av
 import numpy as np
+import psutil
 import pytest
 
 from omni_serve.audio.formats import MEDIA_TYPES, AudioFormat
 from omni_serve.audio.rendering import Renderer
 from omni_serve.audio.silence import SilenceTrimmer
+from tests.support import litter
 from tests.support.audio import decode, strongest_pitch, tone
 
 SAMPLES = (32767 * tone(2.0, 24_000)).astype(np.int16)
@@ -61,6 +63,22 @@ def test_speed_keeps_the_pitch_and_streams(speed):
     assert renderer.seconds * speed == pytest.approx(2.0, abs=0.08)
     assert strongest_pitch(np.frombuffer(b"".join(pieces), "<i2"), 24_000) == pytest.approx(440, abs=3)
     assert len(pieces[-1]) < len(b"".join(pieces)) / 5
+
+
+@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize("name", MEDIA_TYPES)
+def test_a_renderer_starts_no_threads_and_leaves_no_cycles(name, finished):
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    with litter.watch() as found:
+        before, renderer = threads(), Renderer(24_000, AudioFormat(name, 16_000), 1.3)
+        renderer.render(SAMPLES)
+        started = threads() - before
+        if finished:
+            renderer.render(None)
+        del renderer
+    assert (started, found) == (set(), [])
 
 
 def test_mu_law_decodes_to_within_half_a_step_of_every_sample():

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from omni_serve.chat.adapter import LISTENING_RATE, Hints, Segment
+from omni_serve.errors import GenerationError
 from omni_serve.service.jobs import Job
 from omni_serve.service.transcriber import Transcription
+from tests.support import litter
 
 
 class LoopsWhenLong:
@@ -34,3 +36,20 @@ def test_a_window_that_loops_is_heard_again_in_parts_or_reported(longest, trunca
     segments = asyncio.run(hear())
     assert [0, *(segment.end for segment in segments)] == [*(segment.start for segment in segments), 70]
     assert {job.truncated, *(segment.truncated for segment in segments)} == {truncated}
+
+
+def test_a_failed_transcription_leaves_no_cycles():
+    class Fails(LoopsWhenLong):
+        async def transcribe(self, window, hints, ask):
+            raise GenerationError("told to")
+
+    async def hear():
+        transcription = Transcription(Fails(0), None, Job("transcription"))
+        try:
+            await anext(transcription.segments(np.ones(70 * LISTENING_RATE, np.float32), Hints("en")))
+        except GenerationError as error:
+            return str(error)
+
+    with litter.watch() as found:
+        outcome = asyncio.run(hear())
+    assert (outcome, found) == ("told to", [])

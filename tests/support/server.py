@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -19,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
 from omni_serve.pipeline.config import shipped_configs
-from tests.support import plugins, puppet, tap
+from tests.support import litter, plugins, puppet, tap
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 300
@@ -41,10 +43,11 @@ def eventually(condition, what, patience=PATIENCE):
 class Server:
     def __init__(self, folder, *arguments, environment=None):
         self.port, self._log, self._tap = free_port(), folder / "log", folder / "tap"
-        self.voices_dir = folder / "voices"
+        self.voices_dir, self._litter = folder / "voices", folder / "litter.json"
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
         plugins.install(folder)
+        shutil.copy(litter.__file__, folder / "sitecustomize.py")
         path = os.pathsep.join(filter(None, [str(folder), str(ROOT), os.environ.get("PYTHONPATH")]))
         # Several servers share the machine, and busy-waiting thread pools would starve each other.
         ours = {"PYTHONPATH": path, "TAP_FILE": str(self._tap), "OMP_NUM_THREADS": "1"}
@@ -135,6 +138,23 @@ class Server:
 
         time.sleep(0.3)  # A busy worker reports four times a second.
         return eventually(idle, "the stages to be idle", 60)
+
+    def litter_of(self, work):
+        """What the API process leaves to the garbage collector, from the requests of `work`."""
+
+        def ask():
+            self.wait_until_idle()
+            self._litter.unlink(missing_ok=True)
+            self.process.send_signal(signal.SIGUSR1)
+            eventually(self._litter.exists, "the garbage to be listed")
+            return json.loads(self._litter.read_text())
+
+        ask()
+        try:
+            work()
+        finally:
+            found = ask()
+        return found
 
     def post(self, body):
         return self.http.post("/v1/audio/speech", json=body)
