@@ -1,6 +1,8 @@
 """Replicas on a real Ray."""
 
+import asyncio
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -27,6 +29,29 @@ def workers(server):
 def completed_by_replica(server):
     lines = server.http.get("/metrics").text.splitlines()
     return [float(line.split()[-1]) for line in lines if 'kind="speech",outcome="completed"' in line]
+
+
+@pytest.mark.parametrize("kind", [asyncio.CancelledError, ConnectionAbortedError])
+def test_the_error_that_ray_keeps_of_a_broken_request_holds_no_audio(kind):
+    from omni_serve.cluster.replica import _WithoutTracebacks
+
+    held = []
+
+    async def app(*_):
+        audio = sound("one")
+        held.append(weakref.ref(audio))
+        try:
+            raise RuntimeError("the cause")
+        except RuntimeError:
+            raise kind from None
+
+    async def ray():
+        try:
+            await _WithoutTracebacks(app)({}, None, None)
+        except kind:
+            return held[0]() is None
+
+    assert asyncio.run(ray()) is True
 
 
 def test_two_replicas_serve_survive_the_loss_of_one_and_scale_up(tmp_path):

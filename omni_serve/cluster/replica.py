@@ -34,6 +34,20 @@ class _WithoutRequestId:
         await self._app(scope, receive, send_without)
 
 
+class _WithoutTracebacks:
+    """Ray leaves the error of a broken request in a reference cycle. Our frames in it would keep the audio."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except (asyncio.CancelledError, ConnectionAbortedError) as error:
+            error.__traceback__ = error.__context__ = None
+            raise
+
+
 class Replica:
     async def __init__(  # type: ignore[misc]  # Ray Serve awaits it.
         self, deploy: Callable[[], Deployment], settings: Settings, options: HttpOptions, board: Any, json_logs: bool
@@ -50,6 +64,7 @@ class Replica:
     def __serve_build_asgi_app__(self) -> FastAPI:
         app = create_app(self._service, self._options, self._scrape)
         app.add_middleware(_WithoutRequestId)
+        app.add_middleware(_WithoutTracebacks)
         return app
 
     async def check_health(self) -> None:

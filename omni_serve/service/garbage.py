@@ -1,7 +1,7 @@
 """Keeps Python's full garbage collections away from listeners.
 
 One walks every request in the process, which takes about 0.2 s for a thousand and is heard as a gap. Python would
-run one every few seconds under load, though requests are written to leave no cycles for it to free.
+run one every few seconds under load, though requests are written to leave next to nothing for it to free.
 """
 
 import asyncio

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -13,6 +14,8 @@ from omni_serve.service.settings import Settings
 MOST_MEDIA_BYTES = 24 * 2**20
 _DOWNLOAD_SECONDS = 15
 _MOST_REDIRECTS = 5
+_tls_context = cache(httpx.create_ssl_context)
+"""Shared, because its roots take most of a MiB, and httpx leaves each client in a reference cycle."""
 
 
 class _RefusedError(Exception):
@@ -60,10 +63,14 @@ def _read_file(name: str, folder: Path | None) -> bytes:
         raise _RefusedError("names a file that cannot be read.") from None
 
 
+def _client() -> httpx.AsyncClient:
+    return httpx.AsyncClient(verify=_tls_context(), headers={"accept-encoding": "identity"})
+
+
 async def _download(link: str, domains: tuple[str, ...]) -> bytes:
     try:
         url = _allowed(httpx.URL(link), domains)
-        client = await asyncio.to_thread(httpx.AsyncClient, headers={"accept-encoding": "identity"})  # Loads roots.
+        client = await asyncio.to_thread(_client)  # The first loads the roots.
         async with asyncio.timeout(_DOWNLOAD_SECONDS), client:
             for _ in range(1 + _MOST_REDIRECTS):
                 async with client.stream("GET", url) as reply:

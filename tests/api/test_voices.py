@@ -15,6 +15,7 @@ from omni_serve.service.media import read_media
 from omni_serve.service.settings import Settings
 from omni_serve.voices.store import Voice, VoiceStore
 from tests.oracle.cases import Clip
+from tests.support import litter
 from tests.support.audio import encode, tone
 from tests.support.wire import refusal
 
@@ -168,6 +169,12 @@ def test_links_are_followed_only_within_the_allowed_domains(website, servers):
             fetch(url + path, **allowed)
     assert "/clip" not in asked
     assert fetch(f"{url}/here", **allowed) == b"sound"
+
+
+def test_a_download_leaves_no_tls_context_behind(website):
+    with litter.watch("ssl.") as found:
+        assert fetch(f"{website[0]}/here", media_domains=("127.0.0.1",)) == b"sound"
+    assert found == []
 
 
 def test_paths_are_read_only_within_the_allowed_folder(tmp_path):

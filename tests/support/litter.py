@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 @contextmanager
-def watch():
+def watch(modules=("omni_serve.", "av.")):
     """Gives a list, which holds the names of their classes afterwards."""
     found = []
     gc.collect()
@@ -23,7 +23,7 @@ def watch():
         gc.set_debug(0)
         names = {f"{type(thing).__module__}.{type(thing).__name__}" for thing in gc.garbage}
         gc.garbage.clear()
-        found += sorted(name for name in names if name.startswith(("omni_serve.", "av.")))
+        found += sorted(name for name in names if name.startswith(modules))
 
 
 def _answers():
