@@ -1,7 +1,5 @@
 """A busy server defers full garbage collections, so no request may leave anything that needs one."""
 
-from contextlib import suppress
-
 import httpx
 import pytest
 
@@ -26,7 +24,7 @@ def abandoned(server):
 
 def failed(server):
     assert server.post({"input": "one fail", "stream": False}).status_code == 500
-    with suppress(httpx.RemoteProtocolError):
+    with pytest.raises(httpx.RemoteProtocolError):
         server.post({"input": "one slow fail", "stream_format": "sse"})
 
 
