@@ -39,6 +39,10 @@ class Playback:
     def demand(self) -> float:
         return self.speed if self.live else 0.0
 
+    @property
+    def awaits_first_sound(self) -> bool:
+        return self.live and self.runs_out_at is None
+
     def deadline(self, now: float, lead: float = 0.0) -> float:
         """When the listener would notice silence. Background work draws nearer as it waits.
 
@@ -110,7 +114,7 @@ def admit(waiting: Sequence[T], free_slots: int, listeners: float, capacity: Cap
     for stream in sorted(waiting, key=_place_in_queue):
         if len(admitted) == free_slots:
             break
-        if room > 0 or not stream.playback.live or stream.playback.runs_out_at is not None:
+        if room > 0 or not stream.playback.awaits_first_sound:
             admitted.append(stream)
             room -= stream.playback.demand
     return admitted

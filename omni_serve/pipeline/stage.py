@@ -43,7 +43,7 @@ class Footprint:
 
 
 class Engine(Protocol):
-    """Runs one stage for many requests. No method waits for a GPU."""
+    """Runs one stage for many requests, on a shared thread: no method waits over a few milliseconds for a GPU."""
 
     def open(self, message: Open) -> None: ...
 

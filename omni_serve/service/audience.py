@@ -22,7 +22,7 @@ class Audience:
 
     def hears(self, seconds: float) -> None:
         now, playback = time.monotonic(), self.playback
-        if playback.live and playback.runs_out_at is None:
+        if playback.awaits_first_sound:
             self._metrics.first_audio.observe(now - playback.waiting_since)
         elif playback.live and playback.runs_out_at and now > playback.runs_out_at and not self.excused:
             self._metrics.gaps.observe(now - playback.runs_out_at)

@@ -15,6 +15,9 @@ from omni_serve.pipeline.stage import Emit, Setting
 
 _LEAD_STEPS = 5
 """A newcomer waits until every listener could sit out this many steps, so overload lengthens only the queue."""
+_SMALL_SHARE = 1 / 8
+_WATCH_SECONDS = 0.003
+"""How long the thread stays with a small batch that holds a first sound, which another stage's launch would delay."""
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +36,14 @@ class _Batch:
     streams: list[_Stream]
     running: Running
     started_at: float
+    watched: bool
+
+    def done(self) -> bool:
+        while not self.running.done():
+            if not self.watched or time.monotonic() > self.started_at + _WATCH_SECONDS:
+                return False
+            time.sleep(0)
+        return True
 
 
 class BatchEngine:
@@ -68,10 +79,9 @@ class BatchEngine:
             self._free_slots.append(stream.slot)
 
     def step(self) -> bool:
-        if self._batch is None:
-            return self._launch()
-        if not self._batch.running.done():
-            return False
+        worked = self._batch is None and self._launch()
+        if self._batch is None or not self._batch.done():
+            return worked
         batch, self._batch, now = self._batch, None, time.monotonic()
         self._step_seconds += now - batch.started_at
         self._capacity = self._capacity.after_step(0.0, now - batch.started_at)
@@ -103,9 +113,12 @@ class BatchEngine:
                 work.append((session, items))
                 room -= items
         if work:
-            self._batch = _Batch(streams, self._network.launch(work), now)
+            size = self._network.max_batch - room
+            small = size <= _SMALL_SHARE * self._network.max_batch
+            watched = small and any(stream.playback.awaits_first_sound for stream in streams)
+            self._batch = _Batch(streams, self._network.launch(work), now, watched)
             self._steps += 1
-            self._step_items += self._network.max_batch - room
+            self._step_items += size
         return bool(work) or len(self._due) < due
 
     def _read(self, stream: _Stream) -> Session | None:

@@ -12,6 +12,7 @@ from omni_serve.engines.vllm.arguments import step_tokens
 from omni_serve.engines.vllm.core import build_core
 from omni_serve.engines.vllm.sampler import Drawn
 from omni_serve.engines.vllm.scheduler import Scheduler
+from omni_serve.engines.vllm.slack import Slack
 from omni_serve.engines.vllm.stream import Stream
 from omni_serve.errors import GenerationError
 from omni_serve.pipeline.config import VllmStage
@@ -50,6 +51,7 @@ class VllmEngine:
         self._input_open: dict[str, End | None] = {}  # Those that end with their input, and how, once that is known.
         self._in_flight: deque[Drawn] = deque()
         self._step_began = 0.0
+        self._slack = Slack()
         self._capacity = Capacity()
         self._counts = _Counts()
 
@@ -95,6 +97,8 @@ class VllmEngine:
         if self._in_flight and self._in_flight[0].codes.done():
             self._collect(self._in_flight.popleft())
             return True
+        if self._in_flight and not self._waiting and time.monotonic() < self._step_began + self._slack.seconds:
+            return False
         return len(self._in_flight) < _STEPS_IN_FLIGHT and self._launch()
 
     @property
@@ -122,8 +126,9 @@ class VllmEngine:
                 self._emit(Chunk(stream.request_id, stream.job.opening))
 
     def _launch(self) -> bool:
+        began = time.monotonic()
         if not self._in_flight:
-            self._step_began = time.monotonic()
+            self._step_began = began
         if self._waiting:
             self._admit()
         schedule = self._scheduler.schedule(time.monotonic())
@@ -138,6 +143,7 @@ class VllmEngine:
         if future.done():  # A sound step is done only once asked, which would wait for the GPU.
             future.result()  # Raises what the runner raised.
         self._in_flight.append(self._feedback.sampler.drawn.popleft())
+        self._slack.note_launch(time.monotonic() - began)
         return True
 
     def _collect(self, drawn: Drawn) -> None:
@@ -157,6 +163,7 @@ class VllmEngine:
                 frames += 1
             self._send(stream, ended[row], now)
         seconds, self._step_began = now - self._step_began, now
+        self._slack.note_step(seconds)
         if frames:
             self._capacity = self._capacity.after_step(frames * self._network.frame_seconds, seconds)
         self._counts.generated_tokens += frames
