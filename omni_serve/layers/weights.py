@@ -31,6 +31,13 @@ def load_pickle(path: Path, allowed: Sequence[Any] = ()) -> object:
         raise StartupError(f"Cannot read {path}: {error} Is the download complete?") from None
 
 
+def _open_safetensors(path: Path) -> safe_open:
+    try:
+        return safe_open(path, "pt")
+    except RuntimeError:  # PyTorch maps it as writable, which Linux refuses for a file larger than the host's memory.
+        return safe_open(path, "pt", backend="pread")
+
+
 @dataclass(frozen=True, slots=True)
 class Weights:
     """The tensors of a checkpoint whose names begin with `prefix`. A network takes each by its name and shape.
@@ -59,7 +66,7 @@ class Weights:
         files: dict[str, safe_open] = {}
         for shard in shards:
             try:
-                file = safe_open(shard, "pt")
+                file = _open_safetensors(shard)
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"Cannot read {shard}: {error}. Is the download complete?") from None
             files |= dict.fromkeys(file.keys(), file)

@@ -1,6 +1,7 @@
 """The writers of full-size random checkpoints in benchmarks/, at sizes that a test can afford."""
 
 import json
+import os
 import shutil
 import struct
 from math import prod
@@ -74,6 +75,16 @@ def test_shards_hold_every_tensor_and_only_the_chosen_rows_are_scaled(tmp_path, 
     assert (weights.shapes, len(list(tmp_path.glob("*.safetensors")))) == (listing, 3)
     assert weights.take("head", 3, 2).tolist() == [[1, 1], [1, 1], [0, 0]]
     assert weights.take("b", 4, 4).sum() == 16
+
+
+def test_a_file_larger_than_the_hosts_memory_loads(folder):
+    """Bagel's weights are one file of 27 GiB. Linux by default refuses a writable map of more than its memory."""
+    path = folder / "ema.safetensors"
+    HollowWriter("cpu").safetensors(path, {"large": (2**38,), "last": (2,)}, None, torch.float32)
+    with path.open("r+b") as file:
+        file.seek(-8, os.SEEK_END)
+        file.write(struct.pack("<2f", 1.5, -2))
+    assert Weights.open(path, "cpu", "bfloat16").take("last", 2).tolist() == [1.5, -2]
 
 
 def test_a_deep_decoder_in_bfloat16_draws_its_tokens_in_turns():
