@@ -1,8 +1,10 @@
 """The models that draw. Each function takes the reference data, the folder to fill and a `TensorWriter`.
 
-The reference data has each transformer's config. A part without one has its class's default sizes, or those given here.
+A part whose config is not in the reference data has its class's default sizes, or those given here.
 """
 
+import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import transformers
 
 from benchmarks.random_weights import files
 from benchmarks.random_weights.tensors import TensorWriter, ToWeight, scaled
-from tests.support import checkpoints, glm_image
+from tests.support import bagel, checkpoints, glm_image
 
 
 def write_sana(data: Path, folder: Path, tensors: TensorWriter) -> None:
@@ -81,6 +83,55 @@ def write_glm_image(data: Path, folder: Path, tensors: TensorWriter) -> None:
     _save(pipeline, folder, tensors, scaled(checkpoints.draw, "lm_head.weight", 0, slice(num_codes, None)))
 
 
+def write_bagel(data: Path, folder: Path, tensors: TensorWriter) -> None:
+    files.copy_vocabulary(data, folder, "tokenizer_config.json")
+    files.write_json(folder, llm_config=bagel.FULL_LLM, vit_config=bagel.FULL_VIT)
+    listings = bagel.full_listings()
+    for name, dtype in (("ema.safetensors", torch.bfloat16), ("ae.safetensors", torch.float32)):
+        tensors.safetensors(folder / name, listings[name], bagel.to_weight, dtype)
+
+
+def write_sana_video(data: Path, folder: Path, tensors: TensorWriter) -> None:
+    """SANA-Video 2B for 480p, with Gemma 2 2B and Wan's VAE."""
+    source = data / "diffusion/SANA1.5_1.6B_1024px_diffusers"
+    scheduler = diffusers.DPMSolverMultistepScheduler.from_pretrained(source / "scheduler", flow_shift=8.0)
+    with torch.device("meta"):
+        networks = {
+            "text_encoder": transformers.Gemma2Model(transformers.Gemma2Config()),
+            "transformer": diffusers.SanaVideoTransformer3DModel(),
+            "vae": diffusers.AutoencoderKLWan(),
+        }
+    pipeline = diffusers.SanaVideoPipeline(tokenizer=_qwen_tokenizer(data), scheduler=scheduler, **networks)
+    _save(pipeline, folder, tensors, checkpoints.draw)
+
+
+def write_minimax_h3(data: Path, folder: Path, tensors: TensorWriter) -> None:
+    """All but the encoder's text layers, which are narrowed to almost nothing and run once for a video.
+
+    With them the files would have 129 GiB, which a host with 128 GiB of memory cannot keep in /dev/shm.
+    """
+    source = data / "diffusion/MiniMax-H3"
+    config = transformers.Qwen3VLConfig.from_pretrained(source / "text_encoder")
+    config.text_config.update({"intermediate_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1})
+    tokenizer = _qwen_tokenizer(data)
+    images = transformers.Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 256**2, "longest_edge": 4096**2})
+    parts = {
+        "tokenizer": tokenizer,
+        "processor": transformers.Qwen3VLProcessor(images, tokenizer, transformers.Qwen3VLVideoProcessor()),
+        "scheduler": diffusers.MiniMaxH3Scheduler.from_pretrained(source / "scheduler"),
+        "audio_scheduler": diffusers.MiniMaxH3Scheduler.from_pretrained(source / "audio_scheduler"),
+    }
+    with torch.device("meta"):
+        parts |= {
+            "text_encoder": transformers.Qwen3VLForConditionalGeneration(config),
+            "transformer": _build(diffusers.MiniMaxH3Transformer3DModel, source / "transformer"),
+            "vae": _build(diffusers.AutoencoderKLMiniMaxH3, source / "vae"),
+            "audio_vae": _build(diffusers.AutoencoderKLMiniMaxH3Audio, source / "audio_vae"),
+        }
+    shutil.copyfile(source / "modular_model_index.json", folder / "modular_model_index.json")
+    _save_parts(parts, folder, tensors, checkpoints.draw)
+
+
 def _build(network_class: Any, config_folder: Path) -> torch.nn.Module:
     return network_class.from_config(network_class.load_config(config_folder))
 
@@ -92,7 +143,11 @@ def _qwen_tokenizer(data: Path) -> Any:
 def _save(pipeline: Any, folder: Path, tensors: TensorWriter, to_weight: ToWeight) -> None:
     """What `save_pretrained` would write, for a pipeline whose networks are on the meta device."""
     pipeline.save_config(folder)
-    for name, part in pipeline.components.items():
+    _save_parts(pipeline.components, folder, tensors, to_weight)
+
+
+def _save_parts(parts: Mapping[str, Any], folder: Path, tensors: TensorWriter, to_weight: ToWeight) -> None:
+    for name, part in parts.items():
         if isinstance(part, diffusers.ModelMixin):
             part.save_config(folder / name)
             stem = "diffusion_pytorch_model"

@@ -174,16 +174,19 @@ def write_settings(folder, llm, vit):
     return folder
 
 
+def to_weight(name, noise):
+    if noise.ndim == 1:
+        mean = 1.5 if "q_norm" in name else 1  # Sharp attention, so that a few tokens of text are not drowned.
+        return 0.2 * noise + (mean if name.endswith("weight") else 0)
+    is_table = any(part in name for part in ("embed_tokens", "pos_embed", "position_embedding"))
+    return noise if is_table else noise * noise[0].numel() ** -0.5
+
+
 def write_tiny(folder):
     random = np.random.default_rng(0)
 
     def draw(name, shape):
-        noise = torch.from_numpy(random.standard_normal(shape, np.float32))
-        if len(shape) == 1:
-            mean = 1.5 if "q_norm" in name else 1  # Sharp attention, so that a few tokens of text are not drowned.
-            return 0.2 * noise + (mean if name.endswith("weight") else 0)
-        is_table = any(part in name for part in ("embed_tokens", "pos_embed", "position_embedding"))
-        return noise if is_table else noise * noise[0].numel() ** -0.5
+        return to_weight(name, torch.from_numpy(random.standard_normal(shape, np.float32)))
 
     write_settings(folder, TINY_LLM, TINY_VIT)
     shapes = listing(TINY_LLM, TINY_VIT, TINY_SIDE)
