@@ -4,7 +4,8 @@ python -m benchmarks.images FOLDER --sizes 1024x1024 --clients 8
 python -m benchmarks.images FOLDER --sizes 1024x1024 512x512 --extra '{"negative_prompt": " "}'     guided Qwen-Image
 
 The two take turns, because a GPU may hold only one of them. Our time includes making the PNG, and the pipeline's does
-not. GLM-Image's pictures differ from the pipeline's, because each side samples its own plan.
+not. GLM-Image's pictures differ from the pipeline's, because each side samples its own plan. A folder that
+diffusers has no pipeline for, such as Bagel's, is only served.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -85,16 +87,22 @@ def time_server(http: httpx.Client, fields: dict[str, Any], rounds: int) -> Time
 
 
 def main(options: argparse.Namespace) -> None:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        stock = pool.submit(time_pipeline, options).result()
-    print(json.dumps({"diffusers_s": {size: round(seconds, 3) for size, (seconds, _) in stock.items()}}), flush=True)
+    stock: dict[str, Timed] = {}
+    if Path(options.folder, "model_index.json").exists():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            stock = pool.submit(time_pipeline, options).result()
+        times = {size: round(seconds, 3) for size, (seconds, _) in stock.items()}
+        print(json.dumps({"diffusers_s": times}), flush=True)
     with serve(options.folder, cpu=False) as (http, _):
-        for size, (stock_seconds, stock_pixels) in stock.items():
+        for size in options.sizes:
             fields = options.extra | {"size": size}
             seconds, pixels = time_server(http, fields, options.rounds)
-            differences = np.abs(pixels.astype(int) - stock_pixels)
-            result = {"size": size, "ours_s": round(seconds, 3), "times_as_fast": round(stock_seconds / seconds, 2)}
-            result["difference_of_255"] = {"mean": round(differences.mean(), 2), "max": int(differences.max())}
+            result = {"size": size, "ours_s": round(seconds, 3), "spread_of_255": round(pixels.std(), 1)}
+            if stock:
+                stock_seconds, stock_pixels = stock[size]
+                differences = np.abs(pixels.astype(int) - stock_pixels)
+                result["times_as_fast"] = round(stock_seconds / seconds, 2)
+                result["difference_of_255"] = {"mean": round(differences.mean(), 2), "max": int(differences.max())}
             print(json.dumps(result), flush=True)
             for clients in options.clients:
                 load = images.measure(Target(str(http.base_url), None, fields), Load(clients=clients), options.seconds)
