@@ -107,13 +107,14 @@ class MixtureOfTransformers:
         self.empty_context = Context(self._norm.new_empty(config.num_hidden_layers, 0, cache_width), position=0)
 
     def compile_kernels(self) -> None:
-        """Triton's, which vary with the number of rows. A new length of prompt then stalls nobody."""
+        """Triton's, which vary with the number of rows. A new prompt length or step count then stalls nobody."""
         layer = self._layers[0][0]
         with compiled_together():
             for rows in range(1, _MAX_FUSED_ROWS + 2):
                 x = self._norm.new_zeros(rows, self._config.hidden_size)
                 queries, _, _ = layer.project(x, torch.arange(rows, device=x.device))
                 layer.finish(x, queries.contiguous())
+                self.embed_times(torch.zeros(rows))
 
     def embed_times(self, times: torch.Tensor) -> torch.Tensor:
         """A time is 1 for noise and 0 for a clean picture."""
