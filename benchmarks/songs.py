@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from benchmarks.playback import Playback
+from omni_serve.bench.listener import Listener
 from omni_serve.media.audio.wav import HEADER_BYTES
 
 LYRICS = "[Verse]\nMorning on the water, light across the bay\nEvery boat is leaving, carry me away\n" * 12
@@ -24,7 +24,7 @@ _BYTE_RATE_OFFSET = 28
 _YUE2_BYTE_RATE = 4 * 48_000
 
 
-def sing(options: argparse.Namespace) -> Playback:
+def sing(options: argparse.Namespace) -> Listener:
     body = {
         "input": LYRICS,
         "instructions": f"Folk song {random.randrange(10**6)}",  # So that no prompt is cached.
@@ -33,22 +33,21 @@ def sing(options: argparse.Namespace) -> Playback:
         "stream": options.stream,
         "extra_params": {} if options.guidance_scale is None else {"guidance_scale": options.guidance_scale},
     }
-    playback = Playback(time.monotonic())
+    listener = Listener(time.monotonic())
     with httpx.stream("POST", f"http://127.0.0.1:{options.port}/v1/audio/speech", json=body, timeout=900) as reply:
         if reply.is_error:
             sys.exit(f"The server answered {reply.status_code}: {reply.read().decode()}")
         header = b""
         for piece in reply.iter_bytes():
-            missing = HEADER_BYTES - len(header)
-            header += piece[:missing]
-            if samples := piece[missing:]:
-                playback.add(len(samples) / struct.unpack_from("<I", header, _BYTE_RATE_OFFSET)[0])
+            header += piece[: HEADER_BYTES - len(header)]
+            if (num_bytes := reply.num_bytes_downloaded - HEADER_BYTES) > 0:
+                listener.hear(num_bytes / struct.unpack_from("<I", header, _BYTE_RATE_OFFSET)[0], time.monotonic())
     asked_seconds = options.frames * FRAME_SECONDS
     if struct.unpack_from("<I", header, _BYTE_RATE_OFFSET)[0] == _YUE2_BYTE_RATE:
-        assert reply.num_bytes_downloaded == HEADER_BYTES + 4 * (1920 * options.frames - 64), playback.seconds
-    if abs(playback.seconds - asked_seconds) > 0.01 * asked_seconds + FRAME_SECONDS:
-        sys.exit(f"A song has {playback.seconds:.2f} s, and not {asked_seconds:.2f}. Do these weights end songs?")
-    return playback
+        assert reply.num_bytes_downloaded == HEADER_BYTES + 4 * (1920 * options.frames - 64), listener.seconds
+    if abs(listener.seconds - asked_seconds) > 0.01 * asked_seconds + FRAME_SECONDS:
+        sys.exit(f"A song has {listener.seconds:.2f} s, and not {asked_seconds:.2f}. Do these weights end songs?")
+    return listener
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from benchmarks.playback import Playback
+from omni_serve.bench.listener import Listener
 from omni_serve.bench.load import Load, apply_load, shuffled_sentence
 from omni_serve.bench.results import percentiles
 from omni_serve.media.audio.wav import wav_header
@@ -48,8 +48,9 @@ def request_body(options: argparse.Namespace, rng: random.Random) -> dict[str, A
     }
 
 
-async def hear(http: aiohttp.ClientSession, body: dict[str, Any], playback: Playback) -> str | None:
+async def hear(http: aiohttp.ClientSession, body: dict[str, Any], listener: Listener) -> str | None:
     """Returns why the reply failed, if it did."""
+    num_bytes = 0
     try:
         async with http.post("/v1/chat/completions", json=body) as reply:
             if reply.status != 200:
@@ -60,16 +61,17 @@ async def hear(http: aiohttp.ClientSession, body: dict[str, Any], playback: Play
                     return chunk["error"]["message"]
                 for choice in chunk.get("choices", []):
                     if data := choice["delta"].get("audio", {}).get("data"):
-                        playback.add(len(base64.b64decode(data)) / REPLY_BYTES_PER_SECOND)
+                        num_bytes += len(base64.b64decode(data))
+                        listener.hear(num_bytes / REPLY_BYTES_PER_SECOND, time.monotonic())
     except (aiohttp.ClientError, TimeoutError) as error:
         return type(error).__name__
-    return "no sound" if playback.first_sound is None else None
+    return "no sound" if listener.first_sound is None else None
 
 
 async def measure(options: argparse.Namespace, load: Load) -> dict[str, Any]:
     """Throughput runs from the first request to the last reply. Clients start at random times within a second."""
     rng = random.Random()
-    replies: list[Playback] = []
+    replies: list[Listener] = []
     failures: Counter[str] = Counter()
     delays = [rng.random() for _ in range(load.clients - 1)]
 
@@ -77,11 +79,11 @@ async def measure(options: argparse.Namespace, load: Load) -> dict[str, Any]:
         if delays:
             await asyncio.sleep(delays.pop())
         body = request_body(options, rng)
-        playback = Playback(due_at if load.rate else time.monotonic())
-        if failure := await hear(http, body, playback):
+        listener = Listener(due_at if load.rate else time.monotonic())
+        if failure := await hear(http, body, listener):
             failures[failure] += 1
         else:
-            replies.append(playback)
+            replies.append(listener)
         return failure is None
 
     async with aiohttp.ClientSession(

@@ -12,13 +12,12 @@ from typing import IO
 import aiohttp
 import numpy as np
 
+from omni_serve.bench.listener import Listener
 from omni_serve.bench.target import SENTENCES, Target
 from omni_serve.bench.timeline import UNCOMPRESSED, read_timeline
 
 WARM_UP_SECONDS = 2.0
 """The load runs for this long before the measurement window opens."""
-_FIRST_FRAME_SECONDS = 0.08
-"""The first sound counts only once more than this much audio has arrived, so a tiny first chunk gains nothing."""
 _READ_TIMEOUT_SECONDS = 60
 
 
@@ -155,22 +154,13 @@ class _LoadGenerator:
         except ValueError:
             record.failure = f"not {self._target.format.name}"
             return
-        sound_starts_at = np.inf
-        if timeline.first_audible is not None:
-            sound_starts_at = max(timeline.first_audible, _FIRST_FRAME_SECONDS)
         record.first_byte = arrivals.times[0] - record.due_at
-        buffer_empty_at = 0.0
-        received = 0.0  # Seconds of audio so far.
+        listener = Listener(record.due_at, np.inf if timeline.first_audible is None else timeline.first_audible)
         for now, playable in zip(arrivals.times, timeline.playable.tolist(), strict=True):
-            if playable == received:
-                continue
-            if record.first_sound is not None:
-                record.gap |= now > buffer_empty_at
-            elif playable > sound_starts_at:
-                record.first_sound = now - record.due_at
-            buffer_empty_at = max(now, buffer_empty_at) + playable - received
             if self._window_start <= now < self._window_end:
-                record.seconds_in_window += playable - received
-            received = playable
+                record.seconds_in_window += playable - listener.seconds
+            listener.hear(playable, now)
+        record.first_sound = listener.first_sound
+        record.gap = listener.has_gap
         if record.first_sound is None:
             record.failure = "no sound"

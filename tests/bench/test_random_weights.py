@@ -10,7 +10,6 @@ import pytest
 import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
-from benchmarks.playback import Playback
 from benchmarks.random_weights.__main__ import WRITERS, write
 from benchmarks.random_weights.tensors import TensorWriter, in_turns, scaled
 from omni_serve.checkpoints import Checkpoint
@@ -99,11 +98,3 @@ def test_a_deep_decoder_in_bfloat16_draws_its_tokens_in_turns():
     torch.manual_seed(0)
     ids = model.generate(torch.tensor([[7, 101]]), max_new_tokens=10, do_sample=True, top_k=0)[0, 2:]
     assert turn[ids].tolist() == [0, 1, 2, 3, 4] * 2
-
-
-@pytest.mark.parametrize(("last_at", "has_gap"), [(12.5, False), (12.6, True)])
-def test_a_listener_hears_nothing_in_the_first_frame_and_has_no_buffer(last_at, has_gap):
-    playback = Playback(asked_at=10)
-    for seconds, now in ((0.08, 10.25), (1.5, 11), (1, last_at)):
-        playback.add(seconds, now)
-    assert (playback.first_sound, playback.has_gap) == (1, has_gap)
