@@ -227,11 +227,15 @@ class Model:
         prompt: str,
         *,
         images: Sequence[ImageFile] = (),
+        mask: ImageFile | None = None,
         on_progress: OnProgress | None = None,
         **options: Unpack[ImageFields],
     ) -> list[Picture]:
-        """Makes `n` pictures. With `images`, which are paths or files' bytes, it edits those."""
-        request = make_image_request(prompt, images, options)
+        """Makes `n` pictures. With `images`, which are paths or files' bytes, it edits those.
+
+        `mask` has the size of the first of them, and is transparent where that is to change.
+        """
+        request = make_image_request(prompt, images, options, mask)
         context = RequestContext("image", self._manager.models[0].metrics)
 
         async def draw() -> list[ImageDone]:

@@ -61,22 +61,30 @@ class Video:
     seed: int
 
 
-def make_image_request(prompt: str, images: Sequence[ImageFile], options: Mapping[str, object]) -> ImageRequest:
+def make_image_request(
+    prompt: str, images: Sequence[ImageFile], options: Mapping[str, object], mask: ImageFile | None = None
+) -> ImageRequest:
     refuse_unknown(options, ImageFields.__optional_keys__)
     if isinstance(images, ImageFile):
         images = [images]
-    files = [_read(image) for image in images]
-    return validate(ImageEditRequest if files else ImageRequest, {**options, "prompt": prompt, "image": files})
+    if mask is not None and not images:
+        raise InvalidRequestError("mask", "`mask` is for an edit. Give the picture to edit in `images`.")
+    files = [_read(image, "image") for image in images]
+    fields = {**options, "prompt": prompt, "image": files, "mask": None if mask is None else _read(mask, "mask")}
+    return validate(ImageEditRequest if files else ImageRequest, fields)
 
 
 def make_video_request(prompt: str, image: ImageFile | None, options: Mapping[str, object]) -> VideoRequest:
     refuse_unknown(options, VideoFields.__optional_keys__)
-    first_frame = None if image is None else _read(image)
+    first_frame = None if image is None else _read(image, "image")
     return validate(VideoRequest, {**options, "prompt": prompt, "input_reference": first_frame})
 
 
-def _read(image: ImageFile) -> bytes:
+def _read(image: ImageFile, param: str) -> bytes:
     try:
-        return image if isinstance(image, bytes) else Path(image).read_bytes()
+        data = image if isinstance(image, bytes) else Path(image).read_bytes()
     except OSError as error:
-        raise InvalidRequestError("image", f"Cannot read {error.filename}: {error.strerror}.") from None
+        raise InvalidRequestError(param, f"Cannot read {error.filename}: {error.strerror}.") from None
+    if not data:  # A request takes an empty field as one that was left out.
+        raise InvalidRequestError(param, f"`{param}` is an empty file.")
+    return data
