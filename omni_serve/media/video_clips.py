@@ -83,8 +83,9 @@ def _measure(data: bytes, longest: float) -> tuple[float, bool]:
     """Its length, and whether it has sound. It reads the packets, because a browser's recording states no length."""
     with open_container(io.BytesIO(data)) as container:
         stream = _video_stream(container)
-        if stream.width * stream.height > MAX_FRAME_PIXELS:
-            raise ClipError(f"has frames of {stream.width}x{stream.height}, which is larger than 4K. Scale it down.")
+        width, height = stream.codec_context.width, stream.codec_context.height
+        if width * height > MAX_FRAME_PIXELS:
+            raise ClipError(f"has frames of {width}x{height}, which is larger than 4K. Scale it down.")
         start, end = np.inf, -np.inf
         for count, packet in enumerate(container.demux(stream)):
             if packet.pts is not None and not packet.is_discard:
@@ -141,12 +142,12 @@ def _write(frames: Iterator[Pixels], sound: Floats | None, limits: VideoLimits) 
     with av.open(file, "w", format="mov") as container:
         video = container.add_stream("libx264rgb", limits.fps, options={"crf": _QUALITY, "preset": "ultrafast"})
         assert isinstance(video, av.VideoStream)
-        video.pix_fmt = "rgb24"
+        video.codec_context.pix_fmt = "rgb24"
         video.codec_context.thread_count = 1  # So that the bytes are the same each time, and caches know them.
         audio = None if sound is None else container.add_stream("pcm_f32le", limits.sample_rate, layout="mono")
         for index, pixels in enumerate(frames):
             if not index:
-                video.height, video.width, _ = pixels.shape
+                video.codec_context.height, video.codec_context.width, _ = pixels.shape
             container.mux(video.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(video.encode())
         if isinstance(audio, av.AudioStream) and sound is not None:

@@ -34,8 +34,8 @@ def encode_video(frames: Iterable[Pixels], fps: int, sound: Sound | None = None)
     with tempfile.NamedTemporaryFile(suffix=".mp4") as file:
         with av.open(file.name, "w", options={"movflags": "+faststart"}) as container:
             video = container.add_stream("libx264", fps, options=_H264_OPTIONS)
-            video.height, video.width, _ = first.shape
             codec = video.codec_context
+            codec.height, codec.width, _ = first.shape
             codec.thread_count = _THREADS
             codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
             codec.color_range = _LIMITED_RANGE

@@ -34,7 +34,8 @@ def wav(*channels):
 def video(container_name, codec, sound_starts_at=None):
     file = io.BytesIO()
     with av.open(file, "w", container_name) as container:
-        picture = container.add_stream("mpeg2video", 25, width=64, height=64)
+        picture = container.add_stream("mpeg2video", 25)
+        picture.codec_context.width = picture.codec_context.height = 64
         sound = None if sound_starts_at is None else container.add_stream(codec, 48_000, layout="mono")
         for _ in range(25):
             container.mux(picture.encode(av.VideoFrame(64, 64, "yuv420p")))

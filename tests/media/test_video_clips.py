@@ -35,7 +35,7 @@ def write(frames, container_format, codec, times_ms=None, prepare=None, **option
     file = io.BytesIO()
     with av.open(file, "w", format=container_format, options=options) as container:
         stream = container.add_stream(codec, 10)
-        stream.height, stream.width, _ = frames[0].shape
+        stream.codec_context.height, stream.codec_context.width, _ = frames[0].shape
         stream.codec_context.time_base = Fraction(1, 1000)
         if prepare:
             prepare(stream)
