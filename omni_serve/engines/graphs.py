@@ -42,7 +42,10 @@ def to_device(array: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 
 class Download:
-    """An asynchronous copy of a tensor to the host. `result` waits for it, and `done` does not."""
+    """An asynchronous copy of a tensor to the host. `result` waits for it, and `done` does not.
+
+    NumPy has no bfloat16, so such a tensor arrives in float32.
+    """
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._host = tensor.to("cpu", non_blocking=True)
@@ -57,7 +60,7 @@ class Download:
     def result(self) -> NDArray[Any]:
         if self._arrived is not None:
             self._arrived.synchronize()
-        return self._host.numpy()
+        return (self._host.float() if self._host.dtype == torch.bfloat16 else self._host).numpy()
 
 
 def compile_kernels(

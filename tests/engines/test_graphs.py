@@ -3,12 +3,17 @@ import pytest
 import torch
 import triton
 
-from omni_serve.engines.graphs import CudaGraphRunner
+from omni_serve.engines.graphs import CudaGraphRunner, Download
 from omni_serve.kernels.linear import Linear
 
-pytestmark = pytest.mark.gpu
+
+def test_bfloat16_is_downloaded_as_float32():
+    result = Download(torch.tensor([1.5, -(2.0**100)], dtype=torch.bfloat16)).result()
+    assert result.dtype == np.float32
+    assert result.tolist() == [1.5, -(2.0**100)]
 
 
+@pytest.mark.gpu
 def test_graphs_give_the_functions_results_and_compiling_runs_nothing():
     torch.manual_seed(0)
     layer = Linear(torch.randn(384, 1536, device="cuda", dtype=torch.bfloat16), norm_eps=1e-6)
@@ -17,7 +22,7 @@ def test_graphs_give_the_functions_results_and_compiling_runs_nothing():
 
     def function(ids):
         calls.add_(1)
-        return layer(table[ids]).float()
+        return layer(table[ids])
 
     compiled = []
     with triton.knobs.runtime.scope():
