@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from omni_serve.errors import OverloadedError, UnavailableError
+from omni_serve.tasks.turns import Turns
 
 
 class Admission:
@@ -21,11 +22,11 @@ class Admission:
         self.in_flight = 0
         """Requests that hold a slot, whether they are running or still waiting to start."""
         self.last_used = time.monotonic()
+        self.turns = Turns()
         self._load_model = load_model
         self._pending_unloads = 0
         self._running: set[asyncio.Timeout] = set()  # A timeout is asyncio's way to interrupt another task's block.
         self._changed = asyncio.Event()
-        self._starting = asyncio.Lock()
 
     def check(self) -> None:
         """Raises what `slot` would, so that a request can be refused before any work is done for it."""
@@ -45,7 +46,7 @@ class Admission:
         self.in_flight += 1
         interruption = asyncio.timeout(None)
         try:
-            await self._wait_for_the_event_loop()
+            await self.turns.wait_to_start()
             await self._wait_for_the_model()
             async with interruption:
                 self._running.add(interruption)
@@ -99,14 +100,6 @@ class Admission:
         for interruption in self._running:
             if not interruption.expired():
                 interruption.reschedule(0)
-
-    async def _wait_for_the_event_loop(self) -> None:
-        """One request starts in each turn of the event loop, which is how admission knows of this process's CPU.
-
-        An idle loop turns in microseconds. A saturated one turns slowly, so newcomers wait, and listeners do not.
-        """
-        async with self._starting:
-            await asyncio.sleep(0)
 
     async def _wait_for_the_model(self) -> None:
         while not self.refusal:

@@ -6,6 +6,7 @@ Its standard input is a socket to the API process. It exits when that closes.
 import gc
 import importlib
 import logging
+import os
 import select
 import socket
 import sys
@@ -180,6 +181,10 @@ def _serve(connection: socket.socket) -> None:
 
 def main() -> None:
     set_up_logging("--log-json" in sys.argv, "encoder")
+    if sys.platform == "linux":
+        # The same share of the CPU, but waking does not preempt the API process, which has just written to it.
+        with suppress(OSError):  # Sandboxes such as gVisor have only the default policy.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with suppress(ImportError):  # Now, rather than during the first MP3. Resampling works without PyAV.
         importlib.import_module("omni_serve.media.audio.codecs")
     gc.freeze()  # Keeps full garbage collections short.

@@ -76,6 +76,8 @@ class Narration:
             segments = 0
             while (item := await production.queue.get()) is not None:
                 if isinstance(item, np.ndarray):
+                    if not pieces:
+                        await self.output.tracker.wait_for_turn()
                     pieces.append(item)
                 elif isinstance(item, Untimed):
                     self._start_timing(item)

@@ -28,6 +28,12 @@ class PlaybackTracker:
     def waited_for_reader(self, since: float) -> None:
         self.held_up_by_caller |= time.monotonic() - since > _NOTICEABLE_WAIT
 
+    async def wait_for_turn(self) -> None:
+        """On a saturated server, a listener with audio in hand lets new requests go first."""
+        admission = self._context.admission
+        if admission and self._heard.live and self._heard.runs_out_at:
+            await admission.turns.wait_to_send(self._heard.deadline(time.monotonic()))
+
     def generated(self, seconds: float) -> None:
         self.playback = self.playback.after_sending(seconds, time.monotonic())
         self._context.audio_seconds += seconds
