@@ -90,11 +90,13 @@ class CudaGraphRunner:
         padding: Sequence[torch.Tensor],
         largest: int,
         shares_memory_with: "CudaGraphRunner | None" = None,
+        sizes: Sequence[int] = (),
     ) -> None:
+        """`sizes`, which rise to `largest`, replace the usual `batch_sizes`."""
         self._function = function
         self._inputs = [row.expand(largest, *row.shape).clone() for row in padding]
         self._host_padding = [x.cpu().numpy().copy() if x.dtype != torch.bfloat16 else None for x in self._inputs]
-        self._sizes = batch_sizes(largest) if padding[0].is_cuda else []
+        self._sizes = list(sizes or batch_sizes(largest)) if padding[0].is_cuda else []
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
         if self._sizes:
             # Graphs captured on one stream share cuBLAS's workspace, and unrelated runners may replay at once.

@@ -1,7 +1,8 @@
 """The diffusion transformer of F5-TTS, with which CosyVoice3, GLM-TTS and Qwen2.5-Omni predict a mel's velocity.
 
 A model embeds its own inputs, and conditions the blocks on the time by adaptive layer norm. Activations are
-[batch, frames, dim]. Nothing here reads a tensor on the host, so all of it fits a CUDA graph.
+[batch, frames, dim]. The batch's rows lie end to end, and `spans`, [batch, frames, 2] in int32, say which frames each
+one sees, as in `span_attention`. So a sequence may take up several rows. On a GPU, all of it fits a CUDA graph.
 """
 
 import math
@@ -11,6 +12,11 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from omni_serve.kernels.adaptive_norm import adaptive_norm
+from omni_serve.kernels.first_head_rotary import rotate_first_head
+from omni_serve.kernels.grouped_conv import grouped_conv_mish
+from omni_serve.kernels.span_attention import span_attention
+from omni_serve.kernels.support import accelerated
 from omni_serve.layers.weights import Weights
 
 _NORM_EPS = 1e-6
@@ -37,6 +43,13 @@ class Dense:
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, self._weight, self._bias)
+
+    def with_gelu(self, x: torch.Tensor) -> torch.Tensor:
+        """Followed by GELU's tanh approximation, which cuBLAS applies as it writes the product."""
+        if not accelerated(x):
+            return F.gelu(self(x), approximate="tanh")
+        y = torch._addmm_activation(self._bias, x.flatten(0, -2), self._weight.T, use_gelu=True)
+        return y.unflatten(0, x.shape[:-1])
 
 
 def embed_times(weights: Weights, dim: int, times: torch.Tensor) -> torch.Tensor:
@@ -82,18 +95,18 @@ class ConvPositionEmbedding:
     GROUPS = 16
 
     def __init__(self, convs: Sequence[Weights], dim: int, *, causal: bool) -> None:
-        self._padding = (self.KERNEL_SIZE - 1, 0) if causal else (self.KERNEL_SIZE // 2, self.KERNEL_SIZE // 2)
-        self._convs = [
-            (conv.take("weight", dim, dim // self.GROUPS, self.KERNEL_SIZE), conv.take("bias", dim)) for conv in convs
-        ]
+        self._left = self.KERNEL_SIZE - 1 if causal else self.KERNEL_SIZE // 2
+        self._convs = []
+        for conv in convs:
+            weight = conv.take("weight", dim, dim // self.GROUPS, self.KERNEL_SIZE).unflatten(0, (self.GROUPS, -1))
+            self._convs.append((weight.permute(0, 3, 2, 1).contiguous(), conv.take("bias", dim)))
 
-    def __call__(self, x: torch.Tensor, is_real: torch.Tensor | None = None) -> torch.Tensor:
-        """`is_real`, [batch, frames], keeps a batch's padding out of convolutions that are not causal."""
-        x = x.transpose(1, 2)
+    def __call__(self, x: torch.Tensor, spans: torch.Tensor) -> torch.Tensor:
+        """A frame's span is its sequence, without any padding."""
+        y = x.flatten(0, 1)
         for weight, bias in self._convs:
-            x = x if is_real is None else torch.where(is_real[:, None], x, 0)
-            x = F.mish(F.conv1d(F.pad(x, self._padding), weight, bias, groups=self.GROUPS))
-        return x.transpose(1, 2)
+            y = grouped_conv_mish(y, weight, bias, spans.flatten(0, 1), self._left)
+        return y.view_as(x)
 
 
 class DitBlock:
@@ -106,22 +119,13 @@ class DitBlock:
         self._ff_in = Dense(weights / "ff.ff.0.0", outputs=shape.ff_dim, inputs=shape.dim)
         self._ff_out = Dense(weights / "ff.ff.2", outputs=shape.dim, inputs=shape.ff_dim)
 
-    def __call__(
-        self, x: torch.Tensor, modulation: torch.Tensor, rotations: torch.Tensor, attention_bias: torch.Tensor
-    ) -> torch.Tensor:
-        shift_msa, scale_msa, gate_msa, shift_mlp, scale_mlp, gate_mlp = modulation.split(1, dim=1)
-        attended = self._attend(modulated_norm(x, shift_msa, scale_msa), rotations, attention_bias)
-        x = torch.addcmul(x, gate_msa, attended)
-        hidden = F.gelu(self._ff_in(modulated_norm(x, shift_mlp, scale_mlp)), approximate="tanh")
-        return torch.addcmul(x, gate_mlp, self._ff_out(hidden))
+    def attend(self, x: torch.Tensor, rotations: torch.Tensor, spans: torch.Tensor) -> torch.Tensor:
+        qkv = self._to_qkv(x.flatten(0, 1)).unflatten(1, (3, self._heads, -1))
+        rotate_first_head(qkv, rotations)
+        return self._to_out(span_attention(qkv, spans.flatten(0, 1))).view_as(x)
 
-    def _attend(self, x: torch.Tensor, rotations: torch.Tensor, attention_bias: torch.Tensor) -> torch.Tensor:
-        qkv = self._to_qkv(x).unflatten(2, (3, self._heads, -1))
-        # These models were trained with RoPE applied before the heads are split, so it reaches only the first head.
-        lane_pairs = qkv[:, :, :2, 0].unflatten(-1, (-1, 2))
-        lane_pairs.copy_(torch.view_as_real(torch.view_as_complex(lane_pairs.float()) * rotations))
-        q, k, v = qkv.permute(2, 0, 3, 1, 4)
-        return self._to_out(F.scaled_dot_product_attention(q, k, v, attention_bias).transpose(1, 2).flatten(2))
+    def feed_forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._ff_out(self._ff_in.with_gelu(x))
 
 
 class DitBackbone:
@@ -135,34 +139,32 @@ class DitBackbone:
         self._blocks = [DitBlock(weights / "transformer_blocks" / index, shape) for index in range(shape.depth)]
         self._proj_out = Dense(weights / "proj_out", outputs=shape.mel_dim, inputs=shape.dim)
 
-    def __call__(self, x: torch.Tensor, modulation: torch.Tensor, visible_frames: torch.Tensor) -> torch.Tensor:
-        """The velocity, [batch, frames, mel_dim].
+    def __call__(
+        self,
+        x: torch.Tensor,
+        modulation: torch.Tensor,
+        positions: torch.Tensor,
+        spans: torch.Tensor | Sequence[torch.Tensor],
+    ) -> torch.Tensor:
+        """The velocity, [batch, frames, mel_dim]. It overwrites `x`.
 
-        `visible_frames`, [batch, frames], is how many frames from the start each one attends to, which expresses both
-        padding and block-causal masks. It must be at least 1.
+        `positions`, [batch, frames], count from each sequence's start. `spans` may be given for each block.
         """
-        is_hidden = torch.arange(x.shape[1], device=x.device) >= visible_frames[:, None, :, None]
-        return self.with_biases(x, modulation, [hiding_bias(is_hidden, x.dtype)] * len(self._blocks))
-
-    def with_biases(self, x: torch.Tensor, modulation: torch.Tensor, biases: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The velocity, where each block's attention has its own `hiding_bias`, [batch, 1, frames, frames]."""
-        angles = torch.arange(x.shape[1], device=x.device)[:, None, None] * self._inv_freq
-        rotations = torch.complex(angles.cos(), angles.sin())
-        *block_modulations, out_modulation = modulation.split(_BLOCK_MODULATIONS, dim=1)
-        for block, block_modulation, attention_bias in zip(self._blocks, block_modulations, biases, strict=True):
-            x = block(x, block_modulation, rotations, attention_bias)
-        shift, scale = out_modulation.split(1, dim=1)
-        return self._proj_out(modulated_norm(x, shift, scale))
-
-
-def hiding_bias(is_hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
+        angles = positions.reshape(-1, 1) * self._inv_freq
+        rotations = torch.stack([angles.cos(), angles.sin()], 2)
+        block_spans = [spans] * len(self._blocks) if isinstance(spans, torch.Tensor) else spans
+        x = x.contiguous()
+        update = None
+        for number, (block, seen) in enumerate(zip(self._blocks, block_spans, strict=True)):
+            index = number * _BLOCK_MODULATIONS
+            update = block.attend(adaptive_norm(x, update, modulation, index, _NORM_EPS), rotations, seen.contiguous())
+            update = block.feed_forward(adaptive_norm(x, update, modulation, index + 3, _NORM_EPS))
+        return self._proj_out(adaptive_norm(x, update, modulation, len(self._blocks) * _BLOCK_MODULATIONS, _NORM_EPS))
 
 
 def guided_working_bytes(dim: int, ff_dim: int, itemsize: int, batches: Sequence[tuple[int, int]]) -> int:
-    """The activations and the attention's mask of batches, as (jobs, frames), that run on both sides of a guidance."""
-    frame = (8 * dim + 2 * ff_dim) * itemsize
-    return sum(2 * jobs * frames * (frame + frames * (itemsize + 1)) for jobs, frames in batches)
+    """The activations of batches, as (jobs, frames), that run on both sides of a guidance."""
+    return sum(2 * jobs * frames for jobs, frames in batches) * (8 * dim + 2 * ff_dim) * itemsize
 
 
 def modulated_norm(x: torch.Tensor, shift: torch.Tensor, scale: torch.Tensor, eps: float = _NORM_EPS) -> torch.Tensor:

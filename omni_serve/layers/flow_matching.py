@@ -35,7 +35,10 @@ def guided(conditional: torch.Tensor, unconditional: torch.Tensor, rate: float |
 
 def download_mel(mel: torch.Tensor) -> NDArray[np.float32]:
     """The solver's result on the host. One that is not finite fails its request here, before it joins others' batch."""
-    array = mel.cpu().numpy()
+    host = mel.to("cpu", non_blocking=True)  # Into pinned memory, so that the wait is not inside the copy.
+    if mel.is_cuda:
+        torch.cuda.current_stream().synchronize()
+    array = host.numpy()
     if not np.isfinite(array).all():
         raise GenerationError("the mel spectrogram is not finite; try --set flow.dtype=float32")
     return array

@@ -12,11 +12,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from omni_serve.kernels import support
+from omni_serve.kernels.adaptive_norm import adaptive_norm
 from omni_serve.kernels.alias_free_snake import AliasFreeSnake, alias_free_snake
 from omni_serve.kernels.causal_conv import Conv, causal_conv, residual_unit
 from omni_serve.kernels.depthwise_conv import depthwise_conv
 from omni_serve.kernels.experts import Experts
+from omni_serve.kernels.first_head_rotary import rotate_first_head
 from omni_serve.kernels.frame_embedding import sum_table_rows
+from omni_serve.kernels.grouped_conv import grouped_conv_mish_kernel
 from omni_serve.kernels.history import update_ring
 from omni_serve.kernels.linear import Linear
 from omni_serve.kernels.lstm import lstm_kernel
@@ -25,6 +28,7 @@ from omni_serve.kernels.penalties import Restrictions, restrict_logits
 from omni_serve.kernels.rotary import Rotary, rotary_kernel
 from omni_serve.kernels.sampling import sample
 from omni_serve.kernels.short_attention import short_attention
+from omni_serve.kernels.span_attention import span_attention_kernel
 from omni_serve.kernels.window_attention import window_attention
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
@@ -34,7 +38,16 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def launch_dit():
+    spans = empty(128, 2, dtype=torch.int32)
+    span_attention_kernel(empty(128, 3, 16, 64), spans)
+    grouped_conv_mish_kernel(empty(128, 768), empty(16, 31, 48, 48), empty(768), spans, 15)
+    rotate_first_head(empty(128, 3, 16, 64), empty(128, 32, 2).float())
+    adaptive_norm(empty(2, 64, 768), empty(2, 64, 768), empty(2, 8, 768), 3, 1e-6)
+
+
 def launch_all():
+    launch_dit()
     for rows in (1, 16, 64):
         Linear(empty(1024, 3072))(empty(rows, 3072), residual=empty(rows, 1024))
         Linear(empty(2048, 2048))(empty(rows, 2048), residual=empty(rows, 2048))

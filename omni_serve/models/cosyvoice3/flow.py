@@ -15,17 +15,19 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 
 from omni_serve.engines.batch.network import Output
-from omni_serve.engines.diffusion import padded_graphs
+from omni_serve.engines.diffusion import packed_graphs
 from omni_serve.engines.diffusion.engine import DiffusionNetwork
 from omni_serve.engines.diffusion.network import Denoiser, Job
+from omni_serve.engines.diffusion.packed_graphs import TILE_ROWS, frame_layout, tiled
 from omni_serve.engines.graphs import to_device
 from omni_serve.layers.dit import guided_working_bytes
 from omni_serve.layers.flow_matching import EulerSchedule, download_mel
 from omni_serve.layers.weights import Weights
 from omni_serve.models.cosyvoice3.chunks import Chunker
-from omni_serve.models.cosyvoice3.config import MAX_CODES, FlowConfig, ModelConfig
+from omni_serve.models.cosyvoice3.config import FlowConfig, ModelConfig
 from omni_serve.models.cosyvoice3.fields import FlowPrompt, Mel
 from omni_serve.models.cosyvoice3.noise import flow_noise
 from omni_serve.models.cosyvoice3.velocity import NUM_CONDITIONS, Conditions, Velocity
@@ -35,6 +37,7 @@ from omni_serve.pipeline.payload import Payload
 from omni_serve.pipeline.stage import StageContext
 
 _NUM_STEPS = 10
+_USUAL_JOB_FRAMES = 1536
 
 
 class CodeStream:
@@ -83,12 +86,12 @@ class MelJob(Job):
     mel: torch.Tensor
     """[padded frames, mel bins]: the solver's state."""
     conditions: torch.Tensor
-    visible_frames: torch.Tensor
+    layout: NDArray[np.int32]
     new_frames: slice
 
 
 class MelDenoiser(Denoiser[CodeStream, MelJob]):
-    max_batch_tokens = padded_graphs.GUIDED_BATCH_TOKENS
+    max_batch_tokens = packed_graphs.GUIDED_BATCH_TOKENS
 
     def __init__(self, setting: StageContext) -> None:
         config = ModelConfig.read(setting.folder)
@@ -102,14 +105,10 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
         self._velocity = Velocity(weights / "decoder.estimator", config.flow, self._schedule)
         weights.finish()
         self._noise = flow_noise(config).to(weights.device)
-        self._steps = torch.arange(_NUM_STEPS, device=weights.device)
-
-        def padding(length: int) -> list[torch.Tensor]:
-            mel = torch.zeros(length, self._config.output_size, device=self._device)
-            conditions = mel.repeat(1, NUM_CONDITIONS).to(self._dtype)
-            return [mel, conditions, self._steps.new_ones(length), self._steps[0]]
-
-        self._graphs = padded_graphs.PaddedGraphs(self._velocity, padding, setting.max_concurrency)
+        mel = torch.zeros(TILE_ROWS, self._config.output_size)
+        layout = torch.from_numpy(frame_layout(np.array([1]))[0])
+        padding = [mel, mel.repeat(1, NUM_CONDITIONS).to(self._dtype), layout, torch.tensor(0)]
+        self._graphs = packed_graphs.PackedGraphs(self._velocity, [row.to(self._device) for row in padding])
 
     def open_stream(self, slot: int) -> CodeStream:
         return CodeStream(self._config)
@@ -128,20 +127,22 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
         )
         stream.num_done = stop
         length = new_frames.stop
-        padded = padded_graphs.padded_length(length)
+        padded = packed_graphs.padded_length(length)
         chunk = self._config.decoder.estimator.static_chunk_size if attends_in_chunks else length
-        visible_frames = np.minimum((np.arange(padded) // chunk + 1) * chunk, length)
+        visible_frames = np.minimum((np.arange(length) // chunk + 1) * chunk, length)
         return MelJob(
             num_steps=_NUM_STEPS,
             num_tokens=2 * padded,
             mel=self._noise[:padded].clone(),
-            conditions=F.pad(conditions[:length], (0, 0, 0, padded - length)).to(self._dtype),
-            visible_frames=to_device(visible_frames, self._device),
+            conditions=tiled(F.pad(conditions[:length], (0, 0, 0, padded - length)).to(self._dtype)),
+            layout=frame_layout(visible_frames),
             new_frames=new_frames,
         )
 
     def predict(self, jobs: Sequence[MelJob]) -> list[torch.Tensor]:
-        return self._graphs([(job.mel, job.conditions, job.visible_frames, self._steps[job.step]) for job in jobs])
+        return self._graphs(
+            [(tiled(job.mel), job.conditions, job.layout, np.full(len(job.layout), job.step)) for job in jobs]
+        )
 
     def advance(self, job: MelJob, prediction: torch.Tensor) -> None:
         job.mel.add_(prediction, alpha=self._schedule.step_sizes[job.step])
@@ -165,10 +166,10 @@ class Flow(DiffusionNetwork):
         itemsize = weights.dtype.itemsize
 
         frame = config.output_size * (2 * torch.float32.itemsize + NUM_CONDITIONS * itemsize)
-        graph_inputs = len(padded_graphs.LENGTHS) * 2 * padded_graphs.BATCH_FRAMES * frame
-        activations = guided_working_bytes(
-            dit.dim, dit.ff_mult * dit.dim, itemsize, padded_graphs.peak_batches(MAX_CODES * config.token_mel_ratio)
-        )
+        frames = packed_graphs.BATCH_FRAMES
+        modulations = 2 * frames // TILE_ROWS * (6 * dit.depth + 2) * dit.dim * itemsize
+        graph_inputs = 2 * frames * frame + modulations
+        activations = guided_working_bytes(dit.dim, dit.ff_mult * dit.dim, itemsize, [(1, frames)])
         return Footprint(
-            fixed=weights.nbytes - tabulated + graph_inputs + activations, per_stream=padded_graphs.LENGTHS[-1] * frame
+            fixed=weights.nbytes - tabulated + graph_inputs + activations, per_stream=_USUAL_JOB_FRAMES * frame
         )

@@ -70,12 +70,16 @@ class Velocity:
         self._backbone = DitBackbone(weights, shape)
 
     def __call__(
-        self, mel: torch.Tensor, conditions: torch.Tensor, visible_frames: torch.Tensor, steps: torch.Tensor
+        self, mel: torch.Tensor, conditions: torch.Tensor, layout: torch.Tensor, steps: torch.Tensor
     ) -> torch.Tensor:
-        """[jobs, frames, mel bins] in float32. Each job runs twice: with its conditions, and with zeros for them."""
+        """[tiles, frames, mel bins] in float32, for the jobs of a `frame_layout`.
+
+        Each job runs twice: with its conditions, and with zeros for them.
+        """
         conditions = torch.cat([conditions, torch.zeros_like(conditions)])
         x = self._proj(torch.cat([mel.to(conditions.dtype).repeat(2, 1, 1), conditions], 2))
-        x = x + self._conv_pos_embed(x)
-        velocities = self._backbone(x, self._modulations[steps.repeat(2)], visible_frames.repeat(2, 1))
+        spans = layout[..., :2].repeat(2, 1, 1)
+        x = x + self._conv_pos_embed(x, spans)
+        velocities = self._backbone(x, self._modulations[steps.repeat(2)], -spans[..., 0], spans)
         conditional, unconditional = velocities.chunk(2)
         return guided(conditional, unconditional, self._guidance)

@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from omni_serve.engines.batch.network import Output
-from omni_serve.engines.diffusion import padded_graphs
+from omni_serve.engines.diffusion import packed_graphs
 from omni_serve.engines.diffusion.engine import DiffusionNetwork
 from omni_serve.engines.diffusion.network import Denoiser, Job
+from omni_serve.engines.diffusion.packed_graphs import TILE_ROWS, frame_layout, tiled
 from omni_serve.engines.graphs import to_device
 from omni_serve.layers.dit import guided_working_bytes
 from omni_serve.layers.flow_matching import EulerSchedule, download_mel
@@ -28,6 +29,7 @@ from omni_serve.models.glm_tts.config import (
     MAX_FRAMES,
     MEL_BINS,
     SAMPLE_RATE,
+    SPEAKER_DIM,
     FlowConfig,
     SpeechTokenizerConfig,
 )
@@ -39,6 +41,7 @@ from omni_serve.pipeline.payload import Payload
 from omni_serve.pipeline.stage import StageContext
 
 _NUM_STEPS = 10
+_USUAL_JOB_FRAMES = 1536
 
 
 def draw_noise(seed: int, num_frames: int) -> NDArray[np.float32]:
@@ -95,7 +98,7 @@ class MelJob(Job):
     settled_frames: int
     """For this many frames, the state before each step is the last block's."""
     conditions: torch.Tensor
-    visible_frames: torch.Tensor
+    layout: NDArray[np.int32]
     modulations: torch.Tensor
     speech_frames: slice
     """Those after the reference clip."""
@@ -103,7 +106,7 @@ class MelJob(Job):
 
 
 class MelDenoiser(Denoiser[CodeStream, MelJob]):
-    max_batch_tokens = padded_graphs.GUIDED_BATCH_TOKENS
+    max_batch_tokens = packed_graphs.GUIDED_BATCH_TOKENS
 
     def __init__(self, setting: StageContext) -> None:
         config = FlowConfig.read(setting.folder)
@@ -115,14 +118,12 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
         self._embed_codes = CodeEmbedding(weights / "estimator.text_emb_layer", config, num_codes)
         self._velocity = Velocity(weights / "estimator", config, self._schedule)
         weights.finish()
-
-        def padding(length: int) -> list[torch.Tensor]:
-            mel = torch.zeros(length, MEL_BINS, device=self._device)
-            conditions = mel.new_zeros(length, MEL_BINS + config.speech_token_dim, dtype=self._dtype)
-            modulation = self._velocity.no_speaker[0]
-            return [mel, conditions, mel.new_ones(length, dtype=torch.int64), modulation, modulation]
-
-        self._graphs = padded_graphs.PaddedGraphs(self._velocity, padding, setting.max_concurrency)
+        mel = torch.zeros(TILE_ROWS, MEL_BINS)
+        conditions = torch.zeros(TILE_ROWS, MEL_BINS + config.speech_token_dim, dtype=self._dtype)
+        layout = torch.from_numpy(frame_layout(np.array([1]))[0])
+        modulation = self._velocity.modulations(torch.zeros(SPEAKER_DIM, device=self._device))[0]
+        padding = [mel, conditions, layout, modulation, torch.tensor(0)]
+        self._graphs = packed_graphs.PackedGraphs(self._velocity, [row.to(self._device) for row in padding])
 
     def open_stream(self, slot: int) -> CodeStream:
         return CodeStream()
@@ -133,13 +134,13 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
         new_codes, block = stream.take()
         codes = np.concatenate([prompt.reference_codes[:, 0], new_codes])
         length = count_frames(len(codes))
-        padded = padded_graphs.padded_length(length)
+        padded = packed_graphs.padded_length(length)
         reference_mel = to_device(prompt.reference_mel, self._device)
         embedded = self._embed_codes(to_device(codes, self._device), length)
         conditions = torch.cat([F.pad(reference_mel, (0, 0, 0, length - len(reference_mel))), embedded], 1)
-        visible = np.full(padded, length)
+        visible = np.full(length, length)
         if prompt.block_sizes:
-            visible[:length] = visible_frames(length, len(prompt.reference_codes), prompt.block_sizes)
+            visible = visible_frames(length, len(prompt.reference_codes), prompt.block_sizes)
 
         states = torch.zeros(_NUM_STEPS + 1, padded, MEL_BINS, device=self._device)
         states[0, :length] = to_device(draw_noise(prompt.seed, length), self._device)
@@ -153,23 +154,22 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
             num_tokens=2 * padded,
             states=states,
             settled_frames=settled_frames,
-            conditions=F.pad(conditions.to(self._dtype), (0, 0, 0, padded - length)),
-            visible_frames=to_device(visible, self._device),
+            conditions=tiled(F.pad(conditions.to(self._dtype), (0, 0, 0, padded - length))),
+            layout=frame_layout(visible),
             modulations=self._velocity.modulations(to_device(prompt.speaker_embedding, self._device)),
             speech_frames=slice(len(reference_mel), length),
             block=block,
         )
 
     def predict(self, jobs: Sequence[MelJob]) -> list[torch.Tensor]:
-        no_speaker = self._velocity.no_speaker
         return self._graphs(
             [
                 (
-                    job.states[job.step],
+                    tiled(job.states[job.step]),
                     job.conditions,
-                    job.visible_frames,
-                    job.modulations[job.step],
-                    no_speaker[job.step],
+                    job.layout,
+                    job.modulations[job.step].expand(len(job.layout), -1, -1),
+                    np.full(len(job.layout), job.step),
                 )
                 for job in jobs
             ]
@@ -213,12 +213,10 @@ class Flow(DiffusionNetwork):
 
         frame = MEL_BINS * float32 + (MEL_BINS + code_dim) * itemsize
         modulation = (6 * shape.depth + 2) * shape.dim * itemsize
-        graph_inputs = sum(
-            padded_graphs.BATCH_FRAMES // length * (2 * length * frame + 2 * modulation)
-            for length in padded_graphs.LENGTHS
-        )
-        activations = guided_working_bytes(shape.dim, shape.ff_dim, itemsize, padded_graphs.peak_batches(MAX_FRAMES))
-        job = padded_graphs.LENGTHS[-1] * (frame + _NUM_STEPS * MEL_BINS * float32) + _NUM_STEPS * modulation
+        frames = packed_graphs.BATCH_FRAMES
+        graph_inputs = 2 * frames * frame + 5 * frames // TILE_ROWS * modulation
+        activations = guided_working_bytes(shape.dim, shape.ff_dim, itemsize, [(1, frames)])
+        job = _USUAL_JOB_FRAMES * (frame + _NUM_STEPS * MEL_BINS * float32) + _NUM_STEPS * modulation
         return Footprint(fixed=weights + graph_inputs + activations, per_stream=job)
 
 

@@ -81,7 +81,7 @@ class Velocity:
         self._dtype = weights.dtype
         self._times = embed_times(weights / "time_embed", shape.dim, schedule.times)
         self._modulation = Modulation(weights, shape, shape.dim + SPEAKER_DIM)
-        self.no_speaker = self._modulate(torch.zeros(SPEAKER_DIM, device=weights.device))
+        self._no_speaker = self._modulate(torch.zeros(SPEAKER_DIM, device=weights.device))
         """The modulations of the unconditional side of the guidance."""
         inputs = 2 * MEL_BINS + config.speech_token_dim
         self._proj = Dense(weights / "emb_concator.proj", outputs=shape.dim, inputs=inputs)
@@ -100,20 +100,20 @@ class Velocity:
         self,
         mel: torch.Tensor,
         conditions: torch.Tensor,
-        visible_frames: torch.Tensor,
+        layout: torch.Tensor,
         modulation: torch.Tensor,
-        no_speaker: torch.Tensor,
+        steps: torch.Tensor,
     ) -> torch.Tensor:
-        """[jobs, frames, mel bins] in float32. `conditions` is the clip's mel, and then the codes' embedding.
+        """[tiles, frames, mel bins] in float32, for the jobs of a `frame_layout`.
 
+        `conditions` is the clip's mel, and then the codes' embedding.
         Each job runs twice. The unconditional side has neither the clip's mel nor the speaker, but keeps the codes.
-        A job's last row, real or padding, must see exactly its real frames.
         """
         x = torch.cat([mel.to(self._dtype), conditions], 2).repeat(2, 1, 1)
         x[len(mel) :, :, MEL_BINS : 2 * MEL_BINS].zero_()
         x = self._proj(x)
-        visible_frames = visible_frames.repeat(2, 1)
-        is_real = torch.arange(x.shape[1], device=x.device) < visible_frames[:, -1:]
-        x = x + self._conv_pos_embed(x, is_real)
-        conditional, unconditional = self._backbone(x, torch.cat([modulation, no_speaker]), visible_frames).chunk(2)
+        x = x + self._conv_pos_embed(x, layout[..., ::2].repeat(2, 1, 1))
+        spans = layout[..., :2].repeat(2, 1, 1)
+        modulation = torch.cat([modulation, self._no_speaker[steps]])
+        conditional, unconditional = self._backbone(x, modulation, -spans[..., 0], spans).chunk(2)
         return guided(conditional, unconditional, _GUIDANCE)

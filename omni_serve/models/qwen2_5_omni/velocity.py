@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from omni_serve.layers.dit import DitBackbone, DitShape, Modulation, embed_times, hiding_bias
+from omni_serve.layers.dit import DitBackbone, DitShape, Modulation, embed_times
 from omni_serve.layers.ecapa import Ecapa
 from omni_serve.layers.flow_matching import guided
 from omni_serve.layers.weights import Weights
@@ -78,15 +78,13 @@ class Velocity:
 
         frames = torch.arange(mel.shape[1], device=mel.device)
         blocks = frames // self._config.block_size
-        is_padding = frames >= lengths.repeat(2)[:, None]
-        # Padding may attend to padding, so that no row is empty.
-        hides_padding = is_padding[:, None, None, :] & ~is_padding[:, None, :, None]
-        biases = {
-            (back, ahead): hiding_bias(
-                hides_padding | (blocks < blocks[:, None] - back) | (blocks > blocks[:, None] + ahead), x.dtype
-            )
-            for back, ahead in set(self._reaches)
-        }
+        lengths = lengths.repeat(2)[:, None]
+        ends = torch.where(frames < lengths, lengths, len(frames))  # Padding sees padding, so that no span is empty.
+        spans = {}
+        for back, ahead in set(self._reaches):
+            starts = ((blocks - back) * self._config.block_size).clamp(min=0).expand_as(ends)
+            stops = torch.minimum((blocks + ahead + 1) * self._config.block_size, ends)
+            spans[back, ahead] = (torch.stack([starts, stops], 2) - frames[:, None]).int()
         modulation = self._modulations[times.repeat(2)]
-        velocities = self._backbone.with_biases(x, modulation, [biases[reach] for reach in self._reaches])
+        velocities = self._backbone(x, modulation, frames.expand_as(ends), [spans[reach] for reach in self._reaches])
         return guided(velocities[: len(mel)], velocities[len(mel) :], _GUIDANCE)

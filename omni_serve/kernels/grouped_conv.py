@@ -1,0 +1,82 @@
+"""A grouped convolution over time and then Mish, for sequences that lie end to end. cuDNN runs each group apart."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+_BLOCK_ROWS = 64
+
+
+def grouped_conv_mish(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, spans: torch.Tensor, left: int
+) -> torch.Tensor:
+    """`x` is [rows, channels], and `weight` is [groups, taps, inputs, outputs]. Every tensor is contiguous.
+
+    A row's first tap is `left` rows before it. It takes the rows outside its span as zeros: see `span_attention`.
+    """
+    return (grouped_conv_mish_kernel if x.is_cuda else grouped_conv_mish_ref)(x, weight, bias, spans, left)
+
+
+def grouped_conv_mish_ref(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, spans: torch.Tensor, left: int
+) -> torch.Tensor:
+    groups, taps, width, _ = weight.shape
+    padded = F.pad(x.float(), (0, 0, left, taps - 1 - left))
+    y = padded.new_zeros(groups, len(x), width)
+    for tap in range(taps):
+        is_inside = (spans[:, :1] <= tap - left) & (tap - left < spans[:, 1:])
+        inputs = torch.where(is_inside, padded[tap : tap + len(x)], 0)
+        y.baddbmm_(inputs.unflatten(1, (groups, width)).transpose(0, 1), weight[:, tap].float())
+    return F.mish(y.transpose(0, 1).flatten(1) + bias).to(x.dtype)
+
+
+def grouped_conv_mish_kernel(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, spans: torch.Tensor, left: int
+) -> torch.Tensor:
+    groups, taps, width, _ = weight.shape
+    y = torch.empty_like(x)
+    _grouped_conv_mish[triton.cdiv(len(x), _BLOCK_ROWS), groups](
+        x_ptr=x,
+        weight_ptr=weight,
+        bias_ptr=bias,
+        spans_ptr=spans,
+        y_ptr=y,
+        rows=len(x),
+        GROUPS=groups,
+        WIDTH=width,
+        TAPS=taps,
+        LEFT=left,
+        BLOCK_M=_BLOCK_ROWS,
+        BLOCK_W=max(16, triton.next_power_of_2(width)),
+        num_warps=4,
+        num_stages=1 if x.dtype == torch.float32 else 3,
+    )
+    return y
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _grouped_conv_mish(
+    x_ptr, weight_ptr, bias_ptr, spans_ptr, y_ptr, rows,
+    GROUPS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, LEFT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_W: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    group = tl.program_id(1)
+    lane = tl.arange(0, BLOCK_W)[None, :]
+    input_lane = tl.arange(0, BLOCK_W)[:, None]
+    start = tl.load(spans_ptr + 2 * row, row < rows, 0)
+    stop = tl.load(spans_ptr + 2 * row + 1, row < rows, 0)
+    offsets = row * (GROUPS * WIDTH) + group * WIDTH + lane
+    weight_ptr += (group * TAPS * WIDTH + input_lane) * WIDTH + lane
+    y = tl.zeros((BLOCK_M, BLOCK_W), tl.float32)
+    for tap in range(TAPS):
+        shift = tap - LEFT
+        x = tl.load(x_ptr + offsets + shift * (GROUPS * WIDTH), (start <= shift) & (shift < stop) & (lane < WIDTH), 0.0)
+        weight = tl.load(weight_ptr + tap * (WIDTH * WIDTH), (input_lane < WIDTH) & (lane < WIDTH), 0.0)
+        y = tl.dot(x, weight, y, input_precision="ieee")
+    y += tl.load(bias_ptr + group * WIDTH + lane, lane < WIDTH, 0.0).to(tl.float32)
+    # tanh(softplus(y)) is n / (n + 2), where n = e^y (e^y + 2). In float32 that is 1 long before e^y overflows.
+    exp = tl.exp(tl.minimum(y, 20.0))
+    n = exp * (exp + 2)
+    tl.store(y_ptr + offsets, y * (n / (n + 2)), (row < rows) & (lane < WIDTH))

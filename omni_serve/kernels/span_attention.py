@@ -1,0 +1,88 @@
+"""Attention over sequences that lie end to end, in which each row sees one span of neighbouring rows.
+
+`spans`, [rows, 2] in int32, has the start and the stop of each row's span, both counted from that row. This expresses
+padding, block-causal masks and local windows alike, and the keys that no row of a tile sees are never read.
+"""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+TILE_ROWS = 64
+"""Sequences that start at multiples of this share no tile, so one that is not finite cannot spoil another."""
+
+
+def span_attention(qkv: torch.Tensor, spans: torch.Tensor) -> torch.Tensor:
+    """[rows, 3, heads, head_dim] to [rows, heads * head_dim]. Both arguments are contiguous, and no span is empty."""
+    return (span_attention_kernel if qkv.is_cuda else span_attention_ref)(qkv, spans)
+
+
+def span_attention_ref(qkv: torch.Tensor, spans: torch.Tensor) -> torch.Tensor:
+    """It reads `spans` on the host, to attend within each run of rows that sees no other."""
+    rows = torch.arange(len(qkv), device=qkv.device)
+    starts, stops = (spans + rows[:, None]).unbind(1)
+    is_cut = (starts.flip(0).cummin(0).values.flip(0)[1:] >= rows[1:]) & (stops.cummax(0).values[:-1] <= rows[1:])
+    runs = []
+    for first, stop in pairwise([0, *rows[1:][is_cut].tolist(), len(qkv)]):
+        run = slice(first, stop)
+        is_visible = (rows[run] >= starts[run, None]) & (rows[run] < stops[run, None])
+        q, k, v = qkv[run].permute(1, 2, 0, 3)[:, None]
+        runs.append(F.scaled_dot_product_attention(q, k, v, is_visible)[0].transpose(0, 1).flatten(1))
+    return torch.cat(runs)
+
+
+def span_attention_kernel(qkv: torch.Tensor, spans: torch.Tensor) -> torch.Tensor:
+    rows, _, heads, head_dim = qkv.shape
+    y = qkv.new_empty(rows, heads * head_dim)
+    is_float32 = qkv.dtype == torch.float32
+    _span_attention[triton.cdiv(rows, TILE_ROWS), heads](
+        qkv_ptr=qkv,
+        spans_ptr=spans,
+        y_ptr=y,
+        rows=rows,
+        HEADS=heads,
+        DIM=head_dim,
+        BLOCK_M=TILE_ROWS,
+        BLOCK_N=16 if is_float32 else 64,
+        BLOCK_D=max(16, triton.next_power_of_2(head_dim)),
+        num_warps=4,
+        num_stages=1 if is_float32 else 3,
+    )
+    return y
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _span_attention(
+    qkv_ptr, spans_ptr, y_ptr, rows,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    WIDTH: tl.constexpr = HEADS * DIM
+    tile_row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    row = tl.minimum(tile_row, rows - 1)
+    lane = tl.arange(0, BLOCK_D)[None, :]
+    column = tl.program_id(1) * DIM + lane
+    start = row + tl.load(spans_ptr + 2 * row)
+    stop = row + tl.load(spans_ptr + 2 * row + 1)
+    tile_stop = tl.max(stop)
+    q = tl.load(qkv_ptr + row[:, None] * (3 * WIDTH) + column, lane < DIM, 0.0)
+    running_max = tl.full((BLOCK_M,), -1e30, tl.float32)  # Finite, because a row may see none of the first keys.
+    total = tl.zeros((BLOCK_M,), tl.float32)
+    y = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for first_key in range(tl.min(start), tile_stop, BLOCK_N):  # An online softmax in base 2, as in FlashAttention.
+        key = first_key + tl.arange(0, BLOCK_N)
+        keys_ptr = qkv_ptr + key[:, None] * (3 * WIDTH) + WIDTH + column
+        exists = (key[:, None] < tile_stop) & (lane < DIM)
+        scores = tl.dot(q, tl.trans(tl.load(keys_ptr, exists, 0.0)), input_precision="ieee")
+        is_visible = (key[None, :] >= start[:, None]) & (key[None, :] < stop[:, None])
+        scores = tl.where(is_visible, scores * (1.4426950408889634 * DIM**-0.5), -float("inf"))
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        rescale = tl.exp2(running_max - new_max)
+        weights = tl.exp2(scores - new_max[:, None])
+        total = total * rescale + tl.sum(weights, 1)
+        values = tl.load(keys_ptr + WIDTH, exists, 0.0)
+        y = tl.dot(weights.to(values.dtype), values, y * rescale[:, None], input_precision="ieee")
+        running_max = new_max
+    tl.store(y_ptr + row[:, None] * WIDTH + column, y / total[:, None], (tile_row[:, None] < rows) & (lane < DIM))
