@@ -1,5 +1,6 @@
 """The Higgs Audio 2 codec. It quantizes DAC's acoustic features beside HuBERT's, and decodes only the acoustic ones."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -7,8 +8,11 @@ import torch
 import torch.nn.functional as F
 from torchaudio.functional import resample
 
+from omni_serve.kernels.causal_conv import Conv
+from omni_serve.kernels.centred_conv import centred_conv
 from omni_serve.layers.dac import TRANSFORMERS_NAMES, DacBlocks, Layer, VectorQuantizer, chain, residual_encode, snake
 from omni_serve.layers.decoder import biased_linear
+from omni_serve.layers.streaming import as_upsampler, load_dac_snake
 from omni_serve.layers.weights import Weights
 from omni_serve.models.omnivoice.config import CODEC_FOLDER, AcousticConfig, CodecConfig
 
@@ -115,23 +119,71 @@ class CodecEncoder:
         return residual_encode(self._quantizers, self._fc(features[0].T.contiguous()))
 
 
+def _load_conv(weights: Weights, inputs: int, outputs: int, taps: int, dilation: int = 1) -> Conv:
+    weight = weights.take("weight", outputs, inputs, taps).transpose(1, 2).contiguous()
+    return Conv(weight, weights.take_float32("bias", outputs), dilation)
+
+
+def _with_snake(conv: Conv, snake: Weights, *, keep_pre_activation: bool = False, stride: int = 1) -> Conv:
+    """Fuses in the Snake that follows. An upsampler's row holds the channels `stride` times."""
+    loaded = load_dac_snake(snake, len(conv.weight) // stride).repeat(1, stride)
+    return replace(conv, snake=loaded, keep_pre_activation=keep_pre_activation)
+
+
+class _DecoderBlock:
+    """It starts after its own first Snake, and ends after `next_snake`."""
+
+    def __init__(self, weights: Weights, inputs: int, stride: int, next_snake: Weights) -> None:
+        self._stride = stride
+        channels = inputs // 2
+        units = [weights / f"res_unit{number}" for number in (1, 2, 3)]
+        weight = weights.take("conv_t1.weight", inputs, channels, 2 * stride)
+        upsampler = as_upsampler(weight, weights.take_float32("conv_t1.bias", channels), stride)
+        self._upsampler = _with_snake(upsampler, units[0] / "snake1", keep_pre_activation=True, stride=stride)
+        next_snakes = [units[1] / "snake1", units[2] / "snake1", next_snake]
+        self._units = [
+            (
+                _with_snake(_load_conv(unit / "conv1", channels, channels, 7, dilation), unit / "snake2"),
+                _with_snake(_load_conv(unit / "conv2", channels, channels, 1), after, keep_pre_activation=True),
+            )
+            for unit, dilation, after in zip(units, (1, 3, 9), next_snakes, strict=True)
+        ]
+
+    def __call__(self, activated: torch.Tensor) -> torch.Tensor:
+        padding = (self._stride + 1) // 2
+        kept = slice(padding, padding + self._stride * len(activated))
+        x, activated = (y.view(self._stride * len(y), -1)[kept] for y in centred_conv(self._upsampler, activated))
+        for dilated, pointwise in self._units:
+            x, activated = centred_conv(pointwise, centred_conv(dilated, activated)[1], x)
+        return activated
+
+
 class CodecDecoder:
+    """DAC's decoder, without its last tanh. Activations are [time, channels]."""
+
     def __init__(self, weights: Weights, config: CodecConfig) -> None:
         acoustic = config.acoustic_model_config
         self._quantizers = _load_quantizers(weights, config)
-        self._fc2 = biased_linear(weights / "fc2", acoustic.hidden_size, config.hidden_size)
+        self._fc2 = (
+            weights.take("fc2.weight", acoustic.hidden_size, config.hidden_size),
+            weights.take("fc2.bias", acoustic.hidden_size),
+        )
         decoder = weights / "acoustic_decoder"
         channels = acoustic.decoder_hidden_size
-        layers = [_BLOCKS.conv(decoder / "conv1", acoustic.hidden_size, channels, kernel_size=7)]
-        for index, stride in enumerate(acoustic.upsampling_ratios):
-            layers.append(_BLOCKS.decoder_block(decoder / "block" / index, channels, stride))
+        blocks = [decoder / "block" / index for index in range(len(acoustic.upsampling_ratios))]
+        snakes = [module / "snake1" for module in (*blocks, decoder)]
+        self._conv1 = _with_snake(_load_conv(decoder / "conv1", acoustic.hidden_size, channels, 7), snakes[0])
+        self._blocks = []
+        for block, stride, next_snake in zip(blocks, acoustic.upsampling_ratios, snakes[1:], strict=True):
+            self._blocks.append(_DecoderBlock(block, channels, stride, next_snake))
             channels //= 2
-        layers.append(snake(decoder / "snake1", channels))
-        layers.append(_BLOCKS.conv(decoder / "conv2", channels, 1, kernel_size=7))  # Unlike DAC's, no tanh follows.
-        self._acoustic_decoder = chain(layers)
+        self._conv2 = _load_conv(decoder / "conv2", channels, 1, 7)
         _finish(weights, ENCODER_MODULES)
 
     def __call__(self, codes: torch.Tensor) -> torch.Tensor:
         """[frames, codebooks] to [samples]."""
         entries = [quantizer.decode(column) for quantizer, column in zip(self._quantizers, codes.T, strict=True)]
-        return self._acoustic_decoder(self._fc2(torch.stack(entries).sum(0)).T[None])[0, 0]
+        x = centred_conv(self._conv1, F.linear(torch.stack(entries).sum(0), *self._fc2))[1]
+        for block in self._blocks:
+            x = block(x)
+        return centred_conv(self._conv2, x)[0][:, 0]

@@ -10,6 +10,7 @@ from omni_serve.engines.batch.network import Output
 from omni_serve.engines.batch.threaded import ThreadedNetwork
 from omni_serve.engines.graphs import side_stream, to_device
 from omni_serve.errors import GenerationError
+from omni_serve.kernels.compiling import compiled_together
 from omni_serve.models.omnivoice.codec import DECODER_MODULES, CodecDecoder, open_codec
 from omni_serve.models.omnivoice.config import CodecConfig
 from omni_serve.models.omnivoice.fields import MAX_FRAMES, DecoderInput
@@ -28,9 +29,11 @@ class Decoder(ThreadedNetwork[DecoderInput]):
         self._sample_rate = config.sample_rate
         self._device = weights.device
         self._cuda_stream = side_stream(setting.device)
-        torch.backends.cudnn.allow_tf32 = False  # TF32 would give float32 convolutions only float16's precision.
         with self._cuda_stream():
             self._decoder = CodecDecoder(weights, config)
+            if setting.device == "cuda":
+                with compiled_together():
+                    self._decoder(torch.zeros(2, config.num_quantizers, dtype=torch.int64, device=self._device))
 
     @staticmethod
     def footprint(folder: Path, dtype: str) -> Footprint:
@@ -39,7 +42,7 @@ class Decoder(ThreadedNetwork[DecoderInput]):
         loaded = sum((weights / module).nbytes for module in (*DECODER_MODULES, "quantizer"))
         last_channels = acoustic.decoder_hidden_size >> len(acoustic.upsampling_ratios)
         largest_activation = MAX_FRAMES * prod(acoustic.upsampling_ratios) * last_channels
-        return Footprint(fixed=loaded + 5 * largest_activation * weights.dtype.itemsize)
+        return Footprint(fixed=loaded + 7 * largest_activation * weights.dtype.itemsize)
 
     def split(self, payload: Payload) -> list[DecoderInput]:
         return [DecoderInput.unpack(payload)]

@@ -20,6 +20,7 @@ from omni_serve.engines.diffusion.engine import DiffusionNetwork
 from omni_serve.engines.diffusion.network import Denoiser, Job, PayloadQueue
 from omni_serve.engines.graphs import batch_sizes, to_device
 from omni_serve.errors import GenerationError
+from omni_serve.kernels.support import accelerated
 from omni_serve.layers.weights import Weights
 from omni_serve.models.omnivoice.backbone import MAX_GRAPH_TOKENS, Backbone
 from omni_serve.models.omnivoice.config import CodecConfig, ModelConfig
@@ -79,8 +80,7 @@ class Unmasker(Denoiser[PayloadQueue, Segment]):
         self._device = weights.device
         self._embed_tokens = weights.take("llm.embed_tokens.weight", llm.vocab_size, llm.hidden_size)
         self._audio_embeddings = weights.take("audio_embeddings.weight", audio_rows, llm.hidden_size)
-        # In float32, because bfloat16 logits are too coarse to tell the likeliest codes apart.
-        self._audio_heads = weights.take_float32("audio_heads.weight", audio_rows, llm.hidden_size)
+        self._audio_heads = weights.take("audio_heads.weight", audio_rows, llm.hidden_size)
         weights.skip("codebook_layer_offsets", config.num_audio_codebook)
         self._codebook_offsets = torch.arange(0, audio_rows, config.audio_vocab_size, device=weights.device)
         self._backbone = Backbone(weights / "llm", llm)
@@ -130,7 +130,7 @@ class Unmasker(Denoiser[PayloadQueue, Segment]):
         # The head is linear and a softmax ignores constants, so guiding the hidden states guides the log-probabilities.
         scales = np.repeat(np.array([job.request.guidance_scale for job in jobs], np.float32), frames)
         guided = conditional + to_device(scales, self._device)[:, None] * (conditional - unconditional)
-        logits = F.linear(guided, self._audio_heads).unflatten(1, (-1, self._config.audio_vocab_size))
+        logits = self._logits(guided).unflatten(1, (-1, self._config.audio_vocab_size))
         confidence, best = logits.log_softmax(2)[..., : self._config.audio_mask_id].max(2)
         return list(zip(confidence.split(frames), best.split(frames), strict=True))
 
@@ -153,6 +153,13 @@ class Unmasker(Denoiser[PayloadQueue, Segment]):
             tokens=len(codes),
         )
 
+    def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """In float32, because bfloat16 logits are too coarse to tell the likeliest codes apart."""
+        hidden = hidden.to(self._audio_heads.dtype)
+        if accelerated(hidden):
+            return torch.mm(hidden, self._audio_heads.T, out_dtype=torch.float32)
+        return F.linear(hidden.float(), self._audio_heads.float())
+
     def _embed_codes(self, codes: torch.Tensor) -> torch.Tensor:
         return F.embedding(codes + self._codebook_offsets, self._audio_embeddings).sum(1)
 
@@ -171,12 +178,11 @@ class Generator(DiffusionNetwork):
         itemsize = weights.dtype.itemsize
         hidden_size = config.llm_config.hidden_size
         audio_rows = config.num_audio_codebook * config.audio_vocab_size
-        wider_head = (4 - itemsize) * audio_rows * hidden_size
         # The most that a token needs at once: its logits, their log-softmax and a few hidden states, in float32.
         activations = _MAX_BATCH_TOKENS * 4 * (2 * audio_rows + 6 * hidden_size)
         graphs = 4 * hidden_size * (sum(batch_sizes(MAX_GRAPH_TOKENS)) + 12 * MAX_GRAPH_TOKENS)
         return Footprint(
-            fixed=weights.nbytes + wider_head + activations + graphs,
+            fixed=weights.nbytes + activations + graphs,
             per_stream=MAX_CONTEXT * hidden_size * itemsize + 4 * MAX_STEPS * MAX_FRAMES * config.num_audio_codebook,
             most_streams=256,
         )

@@ -278,9 +278,6 @@ def test_the_stages_consume_exactly_the_published_tensors(published, monkeypatch
         )
 
     monkeypatch.setattr(Weights, "open", open_listing)
-    monkeypatch.setattr(
-        "omni_serve.models.omnivoice.backbone.CudaGraphRunner", lambda *_: None
-    )  # It copies to the host.
     for network in (Reference, Generator, Decoder):
         network(on_cpu(folder))
     names = {name for listing in listings.values() for name in listing}
