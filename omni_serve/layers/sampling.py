@@ -6,10 +6,9 @@ probabilities, and not on those that top-k leaves. A row whose logits hold NaN o
 
 import torch
 
+from omni_serve.kernels.nucleus import MAX_TOP_K as MAX_TOP_K
+from omni_serve.kernels.nucleus import fits_kernel, sample_nucleus_kernel
 from omni_serve.layers.penalties import RecentCodes
-
-MAX_TOP_K = 128
-"""Only this many of the likeliest codes are ranked, which is far quicker than sorting a whole codebook."""
 
 
 def sample_nucleus(
@@ -22,6 +21,13 @@ def sample_nucleus(
     By default, the nucleus is chosen after the temperature is applied, and includes the code that crosses top-p.
     With `top_p_before_temperature` it is chosen at temperature 1, and excludes that code unless it is the likeliest.
     """
+    sample = sample_nucleus_kernel if fits_kernel(logits) else sample_nucleus_ref
+    return sample(logits, sampling_params, top_p_before_temperature)
+
+
+def sample_nucleus_ref(
+    logits: torch.Tensor, sampling_params: torch.Tensor, top_p_before_temperature: bool
+) -> torch.Tensor:
     logits = logits.float()
     temperature, top_k, top_p, uniform = sampling_params[:, :, None].unbind(1)
     is_greedy = temperature == 0
