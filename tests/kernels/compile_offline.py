@@ -15,6 +15,7 @@ from omni_serve.kernels import support
 from omni_serve.kernels.adaptive_norm import adaptive_norm
 from omni_serve.kernels.alias_free_snake import AliasFreeSnake, alias_free_snake
 from omni_serve.kernels.causal_conv import Conv, causal_conv, residual_unit
+from omni_serve.kernels.centred_conv import centred_conv_kernel
 from omni_serve.kernels.depthwise_conv import depthwise_conv
 from omni_serve.kernels.experts import Experts
 from omni_serve.kernels.first_head_rotary import rotate_first_head
@@ -23,10 +24,12 @@ from omni_serve.kernels.grouped_conv import grouped_conv_mish_kernel
 from omni_serve.kernels.history import update_ring
 from omni_serve.kernels.linear import Linear
 from omni_serve.kernels.lstm import lstm_kernel
+from omni_serve.kernels.nucleus import sample_nucleus_kernel
 from omni_serve.kernels.paged_attention import PagedBatch, paged_attention_kernel, split_counters
 from omni_serve.kernels.penalties import Restrictions, restrict_logits
 from omni_serve.kernels.rotary import Rotary, rotary_kernel
 from omni_serve.kernels.sampling import sample
+from omni_serve.kernels.set_attention import set_attention
 from omni_serve.kernels.short_attention import short_attention
 from omni_serve.kernels.span_attention import span_attention_kernel
 from omni_serve.kernels.window_attention import window_attention
@@ -75,6 +78,9 @@ def launch_all():
     restrict_logits(empty(2, 3072), empty(4, 3072).bool(), rules)
     sum_table_rows(empty(100, 2048), empty(2, 18).long(), empty(4, 16).long(), empty(2, 2048))
     sample(empty(2, 2048), empty(2, 4, dtype=torch.float32), empty(2, dtype=torch.int64), empty(2048, 1024))
+    for top_p_first in (False, True):
+        sample_nucleus_kernel(empty(2, 4097), empty(2, 4).float(), top_p_first)
+    set_attention(*empty(3, 2, 48, 128).split([32, 8, 8], 2))
     frames = empty(4, 4, dtype=torch.int32)
     for rate, inputs, outputs in [
         (4, 1024, 1536),
@@ -94,6 +100,8 @@ def launch_all():
         )
         x = empty(4 * 7680, channels)
         residual_unit(wide, mix, x, empty(3, 6, channels), frames, x)
+    wide = Conv(empty(512, 7, 512).float(), empty(512).float(), 3, empty(2, 512).float())
+    centred_conv_kernel(wide, empty(100, 512).float(), empty(100, 512).float())
     update_ring(empty(8, 1024), empty(3, 6, 1024), frames)
     depthwise_conv(empty(8, 1024), empty(3, 6, 1024), frames, empty(7, 1024), empty(1024))
     snake = AliasFreeSnake(empty(12, 96).float(), empty(2, 96).float(), empty(12, 96).float())

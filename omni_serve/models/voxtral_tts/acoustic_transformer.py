@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from omni_serve.kernels.linear import Linear
+from omni_serve.kernels.set_attention import set_attention
 from omni_serve.layers.decoder import DecoderLayer
 from omni_serve.layers.weights import Weights
 from omni_serve.models.voxtral_tts.config import AudioModelArgs
@@ -64,11 +65,7 @@ class AcousticTransformer:
         kv_heads = self._shape.num_key_value_heads
         head_dim = self._shape.head_dim
         q, k, v = qkv.view(NUM_TOKENS, -1, heads + 2 * kv_heads, head_dim).split([heads, kv_heads, kv_heads], 2)
-        # Nothing is masked, so the heads that share a KV head can be further queries of it. That fills more of a
-        # GPU's tile than three queries would.
-        q = q[:num_queries].unflatten(2, (kv_heads, -1)).permute(1, 2, 0, 3, 4).flatten(2, 3)
-        y = F.scaled_dot_product_attention(q, k.permute(1, 2, 0, 3), v.permute(1, 2, 0, 3))
-        return y.unflatten(2, (num_queries, -1)).permute(2, 0, 1, 3, 4).reshape(-1, heads * head_dim).contiguous()
+        return set_attention(q[:num_queries], k, v).view(-1, heads * head_dim)
 
 
 def _time_embeddings(num_steps: int, dim: int, device: torch.device) -> torch.Tensor:
