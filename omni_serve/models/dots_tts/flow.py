@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 
 from omni_serve.engines.ar.paged_state import BlockTable
+from omni_serve.kernels.adaptive_norm import adaptive_norm
 from omni_serve.kernels.linear import Linear
 from omni_serve.kernels.rotary import Rotary
 from omni_serve.layers.decoder import biased_linear
-from omni_serve.layers.dit import Dense, modulated_norm
+from omni_serve.layers.dit import Dense
 from omni_serve.layers.flow_matching import EulerSchedule, guided
 from omni_serve.layers.weights import Weights
 from omni_serve.models.dots_tts.config import PATCH_SIZE, DitConfig, ModelConfig
@@ -91,15 +92,13 @@ class _Block:
         self._fc1 = biased_linear(weights / "ffn.fc1", config.ffn_hidden_size, width)
         self._fc2 = biased_linear(weights / "ffn.fc2", width, config.ffn_hidden_size)
 
-    def __call__(
-        self, x: torch.Tensor, modulations: torch.Tensor, cache: PatchCache, layer: int, batch: AttentionBatch
-    ) -> None:
-        """Updates `x`, [sequences, rows, width], in place."""
-        shift_attn, scale_attn, gate_attn, shift_ffn, scale_ffn, gate_ffn = modulations.split(1, dim=1)
-        qkv = self._qkv(modulated_norm(x, shift_attn, scale_attn, _LAYER_NORM_EPS).flatten(0, 1))
-        x.addcmul_(gate_attn, self._o_proj(cache.attend(layer, qkv, self._rotary, batch)).view_as(x))
-        hidden = self._fc1(modulated_norm(x, shift_ffn, scale_ffn, _LAYER_NORM_EPS).flatten(0, 1))
-        x.addcmul_(gate_ffn, self._fc2(F.gelu(hidden, approximate="tanh")).view_as(x))
+    def attend(self, normed: torch.Tensor, cache: PatchCache, layer: int, batch: AttentionBatch) -> torch.Tensor:
+        """`normed` and the result are [sequences, rows, width]."""
+        qkv = self._qkv(normed.flatten(0, 1))
+        return self._o_proj(cache.attend(layer, qkv, self._rotary, batch)).view_as(normed)
+
+    def feed_forward(self, normed: torch.Tensor) -> torch.Tensor:
+        return self._fc2(F.gelu(self._fc1(normed.flatten(0, 1)), approximate="tanh")).view_as(normed)
 
 
 class FlowHead:
@@ -154,9 +153,7 @@ class FlowHead:
         for step_size, step_modulations, batch in zip(step_sizes, modulations, batches, strict=True):
             draft = self._coordinate_proj(patches.to(self._dtype)).repeat(self._branches, 1, 1)
             x = self._input_layer(torch.cat([context, draft], 1))
-            self._run_blocks(x, step_modulations, batch)
-            shift, scale = step_modulations[:, -2:].split(1, dim=1)
-            velocity = self._output_layer(modulated_norm(x[:, -PATCH_SIZE:], shift, scale, _LAYER_NORM_EPS))
+            velocity = self._output_layer(self._run_blocks(x, step_modulations, batch)[:, -PATCH_SIZE:])
             if self._branches == 2:
                 conditional, unconditional = velocity.chunk(2)
                 velocity = guided(conditional, unconditional, guidance_scale[:, None, None])
@@ -171,7 +168,12 @@ class FlowHead:
         latents = self._latent_proj(patches.to(self._dtype)).repeat(self._branches, 1, 1)
         return torch.cat([self._embed_hidden(hidden), latents], 1)
 
-    def _run_blocks(self, x: torch.Tensor, modulations: torch.Tensor, batch: AttentionBatch) -> None:
-        by_block = modulations.split(_BLOCK_MODULATIONS, dim=1)
+    def _run_blocks(self, x: torch.Tensor, modulations: torch.Tensor, batch: AttentionBatch) -> torch.Tensor:
+        """Overwrites `x`, [sequences, rows, width], and returns the result of the output layer's norm."""
+        normed = adaptive_norm(x, None, modulations, 0, _LAYER_NORM_EPS)
         for layer, block in enumerate(self._blocks):
-            block(x, by_block[layer], self._cache, layer, batch)
+            first = _BLOCK_MODULATIONS * layer  # A shift, a scale and a gate for each half of the block.
+            attended = block.attend(normed, self._cache, layer, batch)
+            normed = adaptive_norm(x, attended, modulations, first + 3, _LAYER_NORM_EPS)
+            normed = adaptive_norm(x, block.feed_forward(normed), modulations, first + 6, _LAYER_NORM_EPS)
+        return normed
