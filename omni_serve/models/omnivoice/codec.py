@@ -154,7 +154,8 @@ class _DecoderBlock:
         kept = slice(padding, padding + self._stride * len(activated))
         x, activated = (y.view(self._stride * len(y), -1)[kept] for y in centred_conv(self._upsampler, activated))
         for dilated, pointwise in self._units:
-            x, activated = centred_conv(pointwise, centred_conv(dilated, activated)[1], x)
+            activated = centred_conv(dilated, activated)[1]
+            x, activated = centred_conv(pointwise, activated, x)
         return activated
 
 

@@ -42,7 +42,7 @@ class Decoder(ThreadedNetwork[DecoderInput]):
         loaded = sum((weights / module).nbytes for module in (*DECODER_MODULES, "quantizer"))
         last_channels = acoustic.decoder_hidden_size >> len(acoustic.upsampling_ratios)
         largest_activation = MAX_FRAMES * prod(acoustic.upsampling_ratios) * last_channels
-        return Footprint(fixed=loaded + 7 * largest_activation * weights.dtype.itemsize)
+        return Footprint(fixed=loaded + 5 * largest_activation * weights.dtype.itemsize)
 
     def split(self, payload: Payload) -> list[DecoderInput]:
         return [DecoderInput.unpack(payload)]
