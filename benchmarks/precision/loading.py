@@ -22,7 +22,7 @@ def eager() -> ExitStack:
     patches = ExitStack()
     for target, replacement in {
         "omni_serve.engines.graphs.batch_sizes": lambda largest: [],
-        "omni_serve.engines.diffusion.padded_graphs.LENGTHS": (128,),  # Each would be run once, as a warm-up.
+        "omni_serve.engines.diffusion.packed_graphs.GRAPH_TILES": (),
         "omni_serve.engines.batch.reference.ReferenceNetwork.reserve_memory": lambda *_: None,
         "omni_serve.models.image.denoiser.ImageDenoiser.compile": lambda *_: None,
     }.items():

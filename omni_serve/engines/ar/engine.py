@@ -292,7 +292,8 @@ class AutoregressiveEngine:
         self._step_started_at = now
         self._launch_timer.record_step(seconds)
         if num_generated:
-            self._capacity = self._capacity.after_step(num_generated * self._network.frame_seconds, seconds)
+            audio_seconds = num_generated * self._network.frame_seconds / self._network.least_speed
+            self._capacity = self._capacity.after_step(audio_seconds, seconds)
         self._counters.generated_tokens += num_generated
         self._counters.steps += 1
         self._counters.step_items += num_sequences

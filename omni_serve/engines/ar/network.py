@@ -100,6 +100,8 @@ class FrameNetwork(ABC):
     """`np.int64` for codes, or `np.float32`."""
     frame_seconds: float
     """The audio that one frame stands for."""
+    least_speed: float = 1.0
+    """How many times real time each stream must be made at, because its early chunks need frames well ahead."""
     num_draws: int = 1
     """How many random numbers `sample` needs for one frame."""
     num_sampling_params: int = 0

@@ -1,27 +1,25 @@
 """The engine for networks that are not autoregressive: batches many streams' pending items, earliest deadline first."""
 
 import dataclasses
+import math
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
 from msgspec.structs import replace
 
-from omni_serve.engines.batch.network import BatchNetwork, Bypassable, Outcome, Output, Running, Session
+from omni_serve.engines.batch.admission import Admission, FrameAdmission, JobAdmission
+from omni_serve.engines.batch.network import BatchNetwork, Bypassable, Iterative, Outcome, Output, Running, Session
 from omni_serve.engines.failure import failure
 from omni_serve.pipeline.config import BatchStage
 from omni_serve.pipeline.messages import Aside, Chunk, End, Open, StageStats
-from omni_serve.pipeline.pacing import Capacity, Playback, by_urgency
+from omni_serve.pipeline.pacing import Playback, by_urgency
 from omni_serve.pipeline.payload import Payload
 from omni_serve.pipeline.stage import Emit, StageContext
 
-_LEAD_STEPS = 5
-"""A new stream goes only before listeners whose buffers outlast this many steps.
-
-Under overload, new requests then wait longer, and audio that is already playing has no gaps.
-"""
 _SMALL_BATCH_SHARE = 1 / 8
 _SMALL_BATCH_ITEMS = 32
 """A batch is small if it has at most this many items, and at most that share of `max_batch`."""
@@ -43,6 +41,7 @@ class _Stream:
     closed: bool = False
     """Whether the session has been told of that end."""
     output_tokens: int = 0
+    chunk_seconds: float = 0.0
     slot: int | None = None
     session: Session | None = None
 
@@ -53,6 +52,7 @@ class _Batch:
     running: Running
     started_at: float
     busy_wait: bool
+    is_full: bool
 
     def done(self) -> bool:
         while not self.running.done():
@@ -77,7 +77,7 @@ class BatchEngine:
         self._steps = 0
         self._step_items = 0
         self._step_seconds = 0.0
-        self._capacity = Capacity()
+        self._admission: Admission = JobAdmission() if isinstance(self._network, Iterative) else FrameAdmission()
 
     def open(self, message: Open) -> None:
         self._streams[message.request_id] = _Stream(message.request_id, message.playback)
@@ -118,10 +118,13 @@ class BatchEngine:
         self._batch = None
         now = time.monotonic()
         self._step_seconds += now - batch.started_at
-        self._capacity = self._capacity.after_step(0.0, now - batch.started_at)
+        chunks = []
         for stream, outcome in zip(batch.streams, batch.running.result(), strict=True):
             if stream.request_id in self._streams:
                 self._postprocess(stream, outcome, now)
+            if isinstance(outcome, Output) and outcome.seconds:
+                chunks.append((outcome.seconds, stream.request_id not in self._streams))
+        self._admission.record(now - batch.started_at, chunks, was_full=batch.is_full)
         return True
 
     @property
@@ -145,13 +148,23 @@ class BatchEngine:
         num_active = len(self._active)
         streams = []
         work = []
-        for stream in by_urgency(self._active.values(), now, _LEAD_STEPS * self._capacity.step_seconds):
+        newcomers: float | None = None
+        max_streams = math.inf
+        for stream in by_urgency(self._active.values(), now, self._admission.lead):
             session = self._feed_session(stream)
             if session is None:
                 continue
             if not session.pending:
                 self._postprocess(stream, None, now)
-            elif room:
+            elif room and len(streams) < max_streams:
+                if stream.playback.awaits_first_sound:
+                    if newcomers is None:
+                        newcomers = self._admission.newcomers(self._listeners(now))
+                    if newcomers <= 0:
+                        continue
+                    newcomers -= stream.playback.demand
+                if stream.playback.live:
+                    max_streams = self._admission.max_streams
                 items = min(room, session.pending)
                 streams.append(stream)
                 work.append((session, items))
@@ -161,11 +174,23 @@ class BatchEngine:
             small = size <= min(_SMALL_BATCH_ITEMS, _SMALL_BATCH_SHARE * self._network.max_batch)
             busy_wait = small and any(stream.playback.awaits_first_sound for stream in streams)
             self._batch = _Batch(
-                streams=streams, running=self._network.launch(work), started_at=now, busy_wait=busy_wait
+                streams=streams,
+                running=self._network.launch(work),
+                started_at=now,
+                busy_wait=busy_wait,
+                is_full=not room,
             )
             self._steps += 1
             self._step_items += size
         return bool(work) or len(self._active) < num_active
+
+    def _listeners(self, now: float) -> Iterator[_Stream]:
+        """Those who are being heard. One that has run dry for want of input, such as live text, takes no capacity."""
+        for stream in self._streams.values():
+            runs_out_at = stream.playback.runs_out_at
+            has_work = stream.slot is not None and stream.request_id in self._active
+            if runs_out_at is not None and (runs_out_at > now or has_work):
+                yield stream
 
     def _feed_session(self, stream: _Stream) -> Session | None:
         """Give a stream's new input to its session, and return that. None if it awaits a slot, or has just failed."""
@@ -201,6 +226,7 @@ class BatchEngine:
             end = replace(end, output_tokens=stream.output_tokens)
         if outcome.seconds:
             stream.playback = stream.playback.after_sending(outcome.seconds, now)
+            stream.chunk_seconds = outcome.seconds
         if outcome.aside is not None:
             self._emit(Aside(stream.request_id, outcome.aside))
         if outcome.payload is not None or end:

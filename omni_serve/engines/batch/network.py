@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Literal, Protocol, TypeVar, runtime_checkable
 
 from omni_serve.pipeline.payload import Payload
 
@@ -60,6 +60,13 @@ class BatchNetwork(Protocol[S]):
 
     def launch(self, work: Sequence[tuple[S, int]]) -> Running:
         """Start on the given number of items of each session, without waiting. Only one batch runs at a time."""
+
+
+@runtime_checkable
+class Iterative(Protocol):
+    """A `BatchNetwork` whose item is one step of a job, and which has output only after a job's last step."""
+
+    is_iterative: Literal[True]
 
 
 @runtime_checkable

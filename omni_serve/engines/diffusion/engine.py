@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -38,6 +38,8 @@ class _Session:
 
 class DiffusionNetwork:
     """The class that a stage config names, with `engine: batch`. A subclass passes `load`, and has a `footprint`."""
+
+    is_iterative: Literal[True] = True
 
     def __init__(self, setting: StageContext, load: Callable[[], Denoiser[Any, Any]]) -> None:
         self.max_batch = min(setting.max_batch, setting.max_concurrency)

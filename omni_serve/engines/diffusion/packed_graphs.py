@@ -14,7 +14,7 @@ BATCH_FRAMES = 6144
 """The most frames in one pass, over all its jobs. No job may be longer."""
 GUIDED_BATCH_TOKENS = 2 * BATCH_FRAMES
 """The `max_batch_tokens` for jobs that run on both sides of a guidance."""
-_GRAPH_TILES = (*range(2, 12), *range(12, 32, 2), *range(32, 64, 4), *range(64, BATCH_FRAMES // TILE_ROWS + 1, 8))
+GRAPH_TILES = (*range(2, 12), *range(12, 32, 2), *range(32, 64, 4), *range(64, BATCH_FRAMES // TILE_ROWS + 1, 8))
 
 Argument = torch.Tensor | NDArray[Any]
 
@@ -42,7 +42,7 @@ def frame_layout(visible_frames: NDArray[np.int64]) -> NDArray[np.int32]:
 class PackedGraphs:
     def __init__(self, function: Callable[..., torch.Tensor], padding: Sequence[torch.Tensor]) -> None:
         """The arguments and the result of `function` have a row for each tile. `padding` is one harmless tile's."""
-        self._run = CudaGraphRunner(function, padding, _GRAPH_TILES[-1], sizes=_GRAPH_TILES)
+        self._run = CudaGraphRunner(function, padding, BATCH_FRAMES // TILE_ROWS, sizes=GRAPH_TILES)
 
     def __call__(self, jobs: Sequence[Sequence[Argument]]) -> list[torch.Tensor]:
         """[padded frames, ...] for each job's arguments.

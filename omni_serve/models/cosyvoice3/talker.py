@@ -38,6 +38,7 @@ class Talker(CodeTableNetwork):
     def __init__(self, context: StageContext) -> None:
         self._config = ModelConfig.read(context.folder)
         self.frame_seconds = self._config.code_seconds
+        self.least_speed = 2.0  # The shortest first chunk plays for about half as long as the codes of the next.
         qwen = QwenConfig.read(context.folder)
         padded = padded_shape(qwen)
         weights = Weights.open_pickle(context.folder / "llm.pt", context.device, context.dtype)

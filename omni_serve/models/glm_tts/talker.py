@@ -37,6 +37,7 @@ _REPEAT_WINDOW = 10
 
 class Talker(CodeTableNetwork):
     frame_seconds = 1 / CODE_RATE
+    least_speed = 2.5  # See `GRADUAL_BLOCKS`.
     num_sampling_params = 3
     """The temperature, top-k and top-p of the first draw. The second, for a repeat, is always unfiltered."""
 
