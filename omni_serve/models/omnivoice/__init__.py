@@ -34,5 +34,5 @@ FAMILY = ModelFamily(
         "OmniVoice's weights are for non-commercial use only (CC BY-NC), and its codec is under Boson AI's terms for"
         " Higgs Audio 2."
     ),
-    published=(PublishedModel("k2-fsa/OmniVoice", memory_gib=6.4),),
+    published=(PublishedModel("k2-fsa/OmniVoice", memory_gib=6.3),),
 )

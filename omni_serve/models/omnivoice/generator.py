@@ -30,8 +30,10 @@ from omni_serve.pipeline.measurement import Footprint
 from omni_serve.pipeline.messages import Codes
 from omni_serve.pipeline.stage import StageContext
 
-_MAX_BATCH_TOKENS = 8192
-"""Enough to fill a large GPU, and more than the largest job: `MAX_CONTEXT + MAX_FRAMES`."""
+_MAX_BATCH_TOKENS = 16384
+"""Enough that the host's work between two steps is a small share of one."""
+_MAX_HEAD_FRAMES = 4096
+"""The head takes a batch in parts of this size, because its logits are the largest activations."""
 
 Prediction = tuple[torch.Tensor, torch.Tensor]
 """For each code, the log-probability of its likeliest value, and that value. Both are [frames, codebooks]."""
@@ -130,8 +132,8 @@ class Unmasker(Denoiser[PayloadQueue, Segment]):
         # The head is linear and a softmax ignores constants, so guiding the hidden states guides the log-probabilities.
         scales = np.repeat(np.array([job.request.guidance_scale for job in jobs], np.float32), frames)
         guided = conditional + to_device(scales, self._device)[:, None] * (conditional - unconditional)
-        logits = self._logits(guided).unflatten(1, (-1, self._config.audio_vocab_size))
-        confidence, best = logits.log_softmax(2)[..., : self._config.audio_mask_id].max(2)
+        likeliest = [self._likeliest(part) for part in guided.split(_MAX_HEAD_FRAMES)]
+        confidence, best = map(torch.cat, zip(*likeliest, strict=True))
         return list(zip(confidence.split(frames), best.split(frames), strict=True))
 
     def advance(self, job: Segment, prediction: Prediction) -> None:
@@ -153,12 +155,15 @@ class Unmasker(Denoiser[PayloadQueue, Segment]):
             tokens=len(codes),
         )
 
-    def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """In float32, because bfloat16 logits are too coarse to tell the likeliest codes apart."""
+    def _likeliest(self, hidden: torch.Tensor) -> Prediction:
+        """The logits are in float32, because in bfloat16 they are too coarse to tell the likeliest codes apart."""
         hidden = hidden.to(self._audio_heads.dtype)
         if accelerated(hidden):
-            return torch.mm(hidden, self._audio_heads.T, out_dtype=torch.float32)
-        return F.linear(hidden.float(), self._audio_heads.float())
+            logits = torch.mm(hidden, self._audio_heads.T, out_dtype=torch.float32)
+        else:
+            logits = F.linear(hidden.float(), self._audio_heads.float())
+        log_probabilities = logits.unflatten(1, (-1, self._config.audio_vocab_size)).log_softmax(2)
+        return log_probabilities[..., : self._config.audio_mask_id].max(2)
 
     def _embed_codes(self, codes: torch.Tensor) -> torch.Tensor:
         return F.embedding(codes + self._codebook_offsets, self._audio_embeddings).sum(1)
@@ -178,8 +183,8 @@ class Generator(DiffusionNetwork):
         itemsize = weights.dtype.itemsize
         hidden_size = config.llm_config.hidden_size
         audio_rows = config.num_audio_codebook * config.audio_vocab_size
-        # The most that a token needs at once: its logits, their log-softmax and a few hidden states, in float32.
-        activations = _MAX_BATCH_TOKENS * 4 * (2 * audio_rows + 6 * hidden_size)
+        # In float32: the logits and their log-softmax for one part of the batch, and a few hidden states for all of it.
+        activations = 4 * (_MAX_HEAD_FRAMES * 2 * audio_rows + _MAX_BATCH_TOKENS * 6 * hidden_size)
         graphs = 4 * hidden_size * (sum(batch_sizes(MAX_GRAPH_TOKENS)) + 12 * MAX_GRAPH_TOKENS)
         return Footprint(
             fixed=weights.nbytes + activations + graphs,

@@ -117,6 +117,7 @@ def test_a_batch_too_large_for_a_graph_gives_the_official_codes(adapter, referen
         return predict(jobs)
 
     monkeypatch.setattr(generator.denoiser, "predict", record_size)
+    monkeypatch.setattr("omni_serve.models.omnivoice.generator._MAX_HEAD_FRAMES", 100)
     names = list(CASES) * 4
     outputs = generate(generator, [reference.run(say(adapter, CASES[name])).payload for name in names])
     assert max(sizes) > MAX_GRAPH_TOKENS
@@ -124,8 +125,8 @@ def test_a_batch_too_large_for_a_graph_gives_the_official_codes(adapter, referen
         np.testing.assert_array_equal(output.payload.tensors["codes"], expected[f"{name}.codes"])
 
 
-def load_backbone(checkpoint, dtype):
-    weights = Weights.open(checkpoint / "model.safetensors", "cpu", dtype)
+def load_backbone(checkpoint, dtype, device="cpu"):
+    weights = Weights.open(checkpoint / "model.safetensors", device, dtype)
     return Backbone(weights / "llm", ModelConfig.read(checkpoint).llm_config)
 
 
@@ -137,6 +138,15 @@ def test_packed_sequences_are_as_if_alone_and_bfloat16_is_close(checkpoint, leng
     torch.testing.assert_close(backbone(x.clone(), lengths), alone)
     rounded = load_backbone(checkpoint, "bfloat16")(x.bfloat16(), lengths)
     assert signal_to_noise(rounded.numpy(), alone.numpy()) > 35
+
+
+@pytest.mark.gpu
+def test_graphs_and_flash_attention_are_close_to_float32(checkpoint):
+    exact, rounded = load_backbone(checkpoint, "float32"), load_backbone(checkpoint, "bfloat16", "cuda")
+    for lengths in ([300, 200, 90, 5], [70, 33], [1], [20] * 9, [1500, 700]):  # The last two fit no graph.
+        x = torch.randn(sum(lengths), HIDDEN_SIZE, generator=torch.Generator().manual_seed(0))
+        result = rounded(x.to("cuda", torch.bfloat16), lengths).cpu()
+        assert signal_to_noise(result.numpy(), exact(x, lengths).numpy()) > 30
 
 
 def test_bfloat16_makes_mostly_the_same_codes_and_audio(adapter, generator, checkpoint, expected):
