@@ -146,7 +146,7 @@ class BatchEngine:
         now = time.monotonic()
         room = self._network.max_batch
         num_active = len(self._active)
-        streams = []
+        streams: list[_Stream] = []
         work = []
         newcomers: float | None = None
         max_streams = math.inf
