@@ -80,7 +80,8 @@ class Listener:
             raise InvalidRequestError("audio", message, "input_audio_buffer_full")
         async for samples in self._decoder.decode(data):
             self.buffer.add(samples)
-            self._appended.set()
+            if self.buffer.end - self._position >= FRAME_SAMPLES:
+                self._appended.set()
             while self._detecting and not self._detecting.done() and self.buffer.end - self._position > _MAX_UNSCORED:
                 self._scored.clear()
                 await self._scored.wait()

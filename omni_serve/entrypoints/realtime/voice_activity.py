@@ -1,6 +1,7 @@
 """Scores the audio of all the calls for speech, in batches, on one thread that does not hold the interpreter."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from omni_serve.media.audio.silero import CONTEXT_SAMPLES, FRAME_SAMPLES, STATE_
 
 MAX_FRAMES = 32
 """Of one call in one batch, so that a caller who sends a file at once delays the others by milliseconds."""
+_BATCH_INTERVAL = 0.005
+"""The least time from one batch's start to the next's. Each batch costs the event loop two changes of thread."""
 
 
 class VadState:
@@ -42,8 +45,9 @@ class VadScorer:
         return await job.result
 
     async def _work(self) -> None:
-        """What arrives during one batch makes the next, so batches grow with the load and nobody waits for one."""
+        """What arrives during one batch makes the next, so batches grow with the load, and a lone call never waits."""
         while self._waiting:
+            began = time.monotonic()
             jobs = self._waiting
             self._waiting = []
             batch = asyncio.get_running_loop().run_in_executor(self._thread, _score_batch, jobs)
@@ -55,6 +59,7 @@ class VadScorer:
                     job.result.set_exception(error)
                 else:
                     job.result.set_result(batch.result()[index])
+            await asyncio.sleep(began + _BATCH_INTERVAL - time.monotonic())
         self._working = None
 
 
