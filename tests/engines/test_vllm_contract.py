@@ -35,7 +35,7 @@ CONTRACT = {
     "vllm.platforms.current_platform": ["get_device_capability()"],
     "vllm.ModelRegistry": ["register_model(model_arch, model_cls)"],
     "vllm.SamplingParams": [
-        "max_tokens detokenize output_kind extra_args structured_outputs logprob_token_ids",
+        "n ignore_eos max_tokens detokenize output_kind extra_args structured_outputs logprob_token_ids",
         "verify(model_config, speculative_config, structured_outputs_config, tokenizer)",
     ],
     "vllm.config.VllmConfig": ["additional_config cache_config compilation_config parallel_config scheduler_config"],
@@ -294,6 +294,7 @@ REACHED_THROUGH_OTHERS = {
     "vllm.sampling_params.StructuredOutputsParams": ["_backend"],
     "vllm.v1.attention.backends.registry.AttentionBackendEnum": ["TRITON_ATTN TRITON_MLA TORCH_SDPA"],
     "vllm.v1.structured_output.backend_types.StructuredOutputGrammar": ["fill_bitmask accept_tokens is_terminated"],
+    "vllm.config.ModelConfig": ["max_model_len", "get_diff_sampling_param()"],
     "vllm.forward_context.ForwardContext": ["attn_metadata slot_mapping"],
     "vllm.v1.core.block_pool.BlockPool": ["get_num_free_blocks()"],
     "vllm.v1.core.kv_cache_manager.KVCacheBlocks": ["get_block_ids()"],

@@ -33,6 +33,10 @@ from omni_serve.pipeline.config import TextStage
 from omni_serve.pipeline.stage import StageContext
 
 _SERVED_MODEL_NAME = "served"
+_WARM_UP_BATCHES = (1, 2, 16, 65)
+"""Triton compiles anew for a count of 1 and for a multiple of 16, and vLLM applies top-p in another way above 64."""
+_WARM_UP_TOKENS = 32
+"""Enough steps for a batch's last sequence to join before its first ends."""
 
 
 class StockLlm:
@@ -112,14 +116,34 @@ class StockLlm:
                     yield line.removeprefix("data: ").rstrip().encode()
 
     async def decode(self, audio: NDArray[np.float32], prompt: list[int], **sampling: Any) -> Decoded:
-        encoder = {"prompt": "", "multi_modal_data": {"audio": (audio, 16_000)}}
-        prompts = {"encoder_prompt": encoder, "decoder_prompt": {"prompt_token_ids": prompt}}
-        (rendered,) = await self.engine.renderer.render_cmpl_async([prompts])
+        rendered = await self._render(prompt, audio)
         parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
         (final,) = [output async for output in self.engine.generate(rendered, parameters, uuid.uuid4().hex)]
         steps = final.outputs[0].logprobs or []
         logprobs = [{token: float(entry.logprob) for token, entry in step.items()} for step in steps]
         return Decoded(list(final.outputs[0].token_ids), logprobs)
+
+    async def warm_up(self, prompt: list[int], audio: NDArray[np.float32] | None = None, **sampling: Any) -> None:
+        config = self.engine.model_config
+        settings = config.get_diff_sampling_param() | sampling
+        settings |= {
+            "temperature": 0.5,  # vLLM refuses several greedy choices.
+            "max_tokens": min(_WARM_UP_TOKENS, config.max_model_len - len(prompt)),
+            "ignore_eos": True,
+        }
+        rendered = await self._render(prompt, audio)
+        for size in sorted({min(size, StageContext.of(self._stage).max_concurrency) for size in _WARM_UP_BATCHES}):
+            parameters = SamplingParams(n=size, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **settings)
+            async for _ in self.engine.generate(rendered, parameters, uuid.uuid4().hex):
+                pass
+
+    async def _render(self, prompt: list[int], audio: NDArray[np.float32] | None) -> Any:
+        prompts: dict[str, Any] = {"prompt_token_ids": prompt}
+        if audio is not None:
+            encoder = {"prompt": "", "multi_modal_data": {"audio": (audio, 16_000)}}
+            prompts = {"encoder_prompt": encoder, "decoder_prompt": prompts}
+        (rendered,) = await self.engine.renderer.render_cmpl_async([prompts])
+        return rendered
 
     async def ask_worker(self, method: str, *arguments: object) -> Any:
         return (await self.engine.collective_rpc(method, args=arguments))[0]

@@ -39,7 +39,10 @@ class TextEngine:
 
         async def load() -> StockLlm:
             bytes_per_token = network_class.footprint(context.folder, context.dtype).per_token
-            return StockLlm(stage, self._network.engine_arguments(), bytes_per_token, self._stat_logger)
+            llm = StockLlm(stage, self._network.engine_arguments(), bytes_per_token, self._stat_logger)
+            if context.device == "cuda":
+                await self._network.warm_up(llm)
+            return llm
 
         self._llm = asyncio.run_coroutine_threadsafe(load(), self._loop).result()
 

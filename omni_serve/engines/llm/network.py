@@ -39,6 +39,9 @@ class Llm(Protocol):
     async def decode(self, audio: NDArray[np.float32], prompt: list[int], **sampling: Any) -> Decoded:
         """Run an encoder-decoder model such as Whisper on 16 kHz audio. `sampling` holds vLLM's SamplingParams."""
 
+    async def warm_up(self, prompt: list[int], audio: NDArray[np.float32] | None = None, **sampling: Any) -> None:
+        """Run a batch of each size that has kernels of its own. `sampling` overrides the checkpoint's settings."""
+
     async def ask_worker(self, method: str, *arguments: object) -> Any:
         """Call a method of the network's `worker_extension_cls` in vLLM's first worker, and return its result."""
 
@@ -53,6 +56,9 @@ class TextNetwork(Protocol):
 
     def engine_arguments(self) -> dict[str, Any]:
         """The AsyncEngineArgs that this model needs, and optionally `tool_parser`, `content_format` and `text_only`."""
+
+    async def warm_up(self, llm: Llm) -> None:
+        """Called once on a GPU, where vLLM compiles a kernel when a step first needs it, and all requests wait."""
 
     async def serve(
         self, llm: Llm, payload: Payload, onward: Callable[[Payload], None], reply: Callable[[Payload], None]

@@ -29,11 +29,16 @@ def load_model(file_name: str) -> Any:
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 
+def load_streaming_model() -> Any:
+    """The one that live calls are scored with."""
+    return load_model("silero_vad.onnx")
+
+
 def score_next_frames(frames: Floats, states: Floats) -> tuple[Floats, Floats]:
     """One frame of each of several streams. Returns their probabilities and their new states.
 
     `frames` is [streams, CONTEXT_SAMPLES + FRAME_SAMPLES], and `states` is [streams, *STATE_SHAPE].
     """
     inputs = {"input": frames, "state": states.swapaxes(0, 1).copy(), "sr": np.array(VAD_RATE)}
-    probabilities, new_states = load_model("silero_vad.onnx").run(None, inputs)
+    probabilities, new_states = load_streaming_model().run(None, inputs)
     return probabilities[:, 0], new_states.swapaxes(0, 1)

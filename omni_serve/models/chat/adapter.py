@@ -13,7 +13,7 @@ from omni_serve.pipeline.payload import Payload, PayloadSchema
 from omni_serve.tasks.chat.adapter import ChatAdapter
 from omni_serve.tasks.speech.request import SpeechOptions, draw_seed
 
-_SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
+SPOKEN_SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
 """What Qwen uses for Qwen3-Omni. vLLM's own default samples the whole vocabulary at temperature 1."""
 
 
@@ -43,7 +43,7 @@ class ChatInput(PayloadSchema, frozen=True):
 
 
 class TextChatAdapter(ChatAdapter):
-    _fallback_sampling: dict[str, Any] = _SAMPLING
+    _fallback_sampling: dict[str, Any] = SPOKEN_SAMPLING
     """For a checkpoint that does not say how to sample."""
 
     def __init__(self, config: PipelineConfig) -> None:
@@ -56,7 +56,7 @@ class TextChatAdapter(ChatAdapter):
         path = Path(str(config.model), "generation_config.json")
         stated = read_json(path, dict[str, Any]) if path.exists() else {}
         # vLLM applies a checkpoint's own settings. They were tuned together, so ours are not mixed with them.
-        has_own = any(stated.get(name) is not None for name in (*_SAMPLING, "min_p"))
+        has_own = any(stated.get(name) is not None for name in (*SPOKEN_SAMPLING, "min_p"))
         self._sampling: dict[str, Any] = {} if has_own else self._fallback_sampling
 
     def defaults(self, spoken: bool) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from omni_serve.checkpoints import Checkpoint
 from omni_serve.engines.llm.network import WORKING_BYTES, Llm, read_template
 from omni_serve.errors import StartupError
 from omni_serve.layers.weights import Weights
-from omni_serve.models.chat.adapter import ChatInput, context_length, text_config
+from omni_serve.models.chat.adapter import SPOKEN_SAMPLING, ChatInput, context_length, text_config
 from omni_serve.pipeline.config import TextStage
 from omni_serve.pipeline.measurement import Footprint
 from omni_serve.pipeline.payload import Payload
@@ -53,6 +53,9 @@ def _detect_reasoning_parser(template: str) -> str:
 class Writer:
     """A `TextNetwork` for any chat model that vLLM implements."""
 
+    spoken_sampling: dict[str, Any] = SPOKEN_SAMPLING
+    """What its adapter may sample with, in place of the checkpoint's settings."""
+
     def __init__(self, stage: TextStage) -> None:
         self._stage = stage
         self._folder = Path(str(stage.model))
@@ -78,6 +81,10 @@ class Writer:
             "reasoning_parser": stage.reasoning_parser or _detect_reasoning_parser(template),
             "text_only": "text_config" not in config and "thinker_config" not in config,
         }
+
+    async def warm_up(self, llm: Llm) -> None:
+        for sampling in ({}, self.spoken_sampling):
+            await llm.warm_up([1, 2, 3], **sampling)
 
     async def serve(self, llm: Llm, payload: Payload, onward: Send, reply: Send) -> None:
         async with aclosing(llm.chat(msgspec.json.decode(ChatInput.unpack(payload).body))) as chunks:

@@ -18,7 +18,7 @@ from omni_serve.pipeline.payload import Payload
 from omni_serve.tasks.speech.request import SpeechOptions
 from omni_serve.validation import validate
 
-_SAMPLING = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.05}
+SAMPLING = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.05}
 _SYSTEM_PROMPT = "You are a helpful assistant."
 _TOKENS_PER_SECOND = 13
 """Of audio in the prompt, rounded up to cover each window's markup."""
@@ -44,7 +44,7 @@ class StepAudio2Adapter(ClipVoiceAdapter):
         super().__init__(config, VOICE_CLIPS, _TOKENS_PER_SECOND)
 
     def defaults(self, spoken: bool) -> dict[str, Any]:
-        return dict(_SAMPLING)
+        return dict(SAMPLING)
 
     def warm_up_contents(self) -> list[str | list[dict[str, Any]]]:
         return [[{"type": "audio_url", "audio_url": {"url": tone_data_url(1.0)}}]]

@@ -11,6 +11,7 @@ from omni_serve.engines.llm.network import Llm
 from omni_serve.models.chat.remote_code import QwenTokenizer, RemoteCodeWriter
 from omni_serve.models.chat.writer import Send, Writer
 from omni_serve.models.length_budget import max_speech_seconds
+from omni_serve.models.step_audio2.adapter import SAMPLING
 from omni_serve.models.step_audio2.config import ModelConfig
 from omni_serve.models.step_audio2.fields import SpokenChatInput
 from omni_serve.models.step_audio2.prompt import AUDIO_START, CHAT_TEMPLATE, END_OF_TURN, NUM_CONTROL_TOKENS
@@ -44,6 +45,8 @@ class _CodeBudget:
 
 
 class Thinker(RemoteCodeWriter):
+    spoken_sampling = SAMPLING
+
     def __init__(self, stage: TextStage) -> None:
         folder = Path(str(stage.model))
         config = ModelConfig.read(folder)

@@ -79,6 +79,13 @@ class Transcriber:
             },
         }
 
+    async def warm_up(self, llm: Llm) -> None:
+        generation = self._generation
+        silence = np.zeros(TRANSCRIPTION_RATE, np.float32)
+        await llm.warm_up(
+            [generation.decoder_start_token_id], silence, logprob_token_ids=[generation.no_speech_token_id]
+        )
+
     async def serve(
         self, llm: Llm, payload: Payload, onward: Callable[[Payload], None], aside: Callable[[Payload], None]
     ) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from omni_serve.errors import InvalidRequestError
 from omni_serve.media.audio.clips import Clip, tone_data_url
+from omni_serve.media.audio.silero import load_streaming_model
 from omni_serve.pipeline.generation import Generate, Generation
 from omni_serve.pipeline.messages import Audio
 from omni_serve.pipeline.pacing import Playback
@@ -140,10 +141,20 @@ class ChatHandler:
         speech.refuse_fields_outside(self.voice.fields, self.voice.summary)
 
     async def warm_up(self, context: RequestContext) -> None:
+        if self.adapter.hears:
+            await asyncio.to_thread(load_streaming_model)
         for speech, content in product(_warm_up_voices(self.adapter.speech), self.adapter.warm_up_contents()):
-            request = ChatRequest.model_validate({"messages": [{"role": "user", "content": content}], "max_tokens": 3})
-            async for _ in self.reply(context, request, speech):
-                pass
+            await self._warm_up_reply(context, content, speech)
+        if self.narrator:  # Its text is fixed, because the model's own may have nothing to say.
+            await self._warm_up_reply(context, "Hi", None, stream=True, **self.adapter.defaults(spoken=True))
+            await _warm_up_narrator(context, self.narrator)
+
+    async def _warm_up_reply(
+        self, context: RequestContext, content: str | list[dict[str, Any]], speech: SpeechOptions | None, **fields: Any
+    ) -> None:
+        fields |= {"messages": [{"role": "user", "content": content}], "max_tokens": 3}
+        async for _ in self.reply(context, ChatRequest.model_validate(fields), speech):
+            pass
 
     async def _read(self, generation: Generation, output: AudioOutput | None) -> AsyncGenerator[ChatEvent, None]:
         """`output` is for the audio of the model's own chain."""
@@ -172,6 +183,23 @@ def _warm_up_voices(voice: SpeechCapabilities | None) -> list[SpeechOptions | No
     if voice.has_own_voice:
         voices.append(own)
     return voices
+
+
+async def _warm_up_narrator(context: RequestContext, narrator: SpeechHandler) -> None:
+    """With a text that comes word by word, as a reply does."""
+    options = narrator.adapter.warm_up_request().unencoded(narrator.capabilities.sample_rate)
+    narration = await narrator.narrate(context, options, "token", is_chat=True)
+
+    async def write() -> None:
+        for word in ("Hi", " there,", " you", " two."):
+            narration.text.add(word)
+            await asyncio.sleep(0)
+        narration.text.close()
+
+    writing = asyncio.create_task(write())
+    async for _ in narration.as_one_file(nullcontext):
+        pass
+    await writing
 
 
 async def _read_aloud(written: AsyncIterator[ChatEvent], narration: Narration) -> AsyncGenerator[ChatEvent, None]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from omni_serve.errors import InvalidRequestError
 from omni_serve.media.audio.recordings import Findings
+from omni_serve.media.audio.silero import load_streaming_model
 from omni_serve.media.audio.speech_windows import SpeechWindow, cut_windows
 from omni_serve.pipeline.generation import Generate
 from omni_serve.pipeline.messages import Progress
@@ -97,7 +98,8 @@ class TranscriptionHandler:
         return fit_to_sound(words, wave, speech=[(0, len(wave))])
 
     async def warm_up(self, context: RequestContext) -> None:
-        """Loads Silero into a process, and takes the model through detection and timing."""
+        """Loads Silero for uploads and for live calls, and takes the model through detection and timing."""
+        await asyncio.to_thread(load_streaming_model)
         hum = np.sin(np.arange(TRANSCRIPTION_RATE // 10, dtype=np.float32) / 20)
         for find_speech in (True, False):
             options = TranscriptionOptions(timed=True, find_speech=find_speech)
