@@ -4,17 +4,23 @@ python -m benchmarks.realtime PORT SPEECH_FILE SECONDS CALLS [CALLS ...]
 
 SPEECH_FILE is a few seconds of one real sentence, which every caller says in every turn. A line gives, for each
 number of calls, the time from `speech_stopped` to the reply's first audio, and the share of replies in which a listener
-with no buffer ran out of audio. Replies are held to 40 tokens, so that random weights do the work of a usual answer.
+with no buffer ran out of audio. It exits with 1 if a turn got no whole reply.
+
+Random weights never end a reply. So its text is held to 40 tokens, and the caller cancels it once it has received
+`--reply-seconds` of audio, and then plays those. Shorter replies give one call more turns in the same time.
+The server drafts a reply from 160 ms of silence on, so `--silence-ms 160` shows the time that this hides.
 """
 
+import argparse
 import asyncio
 import base64
 import json
-import random
 import sys
 import time
-from collections import Counter
+from collections import Counter, deque
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 import aiohttp
 import numpy as np
@@ -24,8 +30,9 @@ import soxr
 RATE = 24_000
 FRAME_SECONDS = 0.02
 FRAME_BYTES = round(2 * RATE * FRAME_SECONDS)
-SESSION = {"type": "realtime", "max_output_tokens": 40, "audio": {"input": {"transcription": {"language": "en"}}}}
-TURN_TIMEOUT_SECONDS = 120
+REPLY_TOKENS = 40
+REPLY_TIMEOUT_SECONDS = 10
+ANSWERED = ("completed", "max_output_tokens", "client_cancelled")
 
 
 @dataclass
@@ -35,63 +42,94 @@ class Results:
     replies_with_gaps: int = 0
 
 
-async def talk(socket: aiohttp.ClientWebSocketResponse, unsaid: bytearray) -> None:
-    """A microphone: it sends what is in `unsaid`, and silence otherwise."""
-    due = time.monotonic()
-    while True:
-        frame = bytes(unsaid[:FRAME_BYTES]).ljust(FRAME_BYTES, b"\0")
-        del unsaid[:FRAME_BYTES]
-        await socket.send_json({"type": "input_audio_buffer.append", "audio": base64.b64encode(frame).decode()})
-        due += FRAME_SECONDS
-        await asyncio.sleep(due - time.monotonic())
+def append_event(frame: bytes) -> str:
+    audio = base64.b64encode(frame.ljust(FRAME_BYTES, b"\0")).decode()
+    return json.dumps({"type": "input_audio_buffer.append", "audio": audio})
 
 
-async def listen(socket: aiohttp.ClientWebSocketResponse, results: Results) -> None:
-    """Until one reply has been played to its end."""
-    stopped_at = 0.0
-    runs_out_at = None
-    has_gap = False
-    while (event := await socket.receive_json())["type"] not in ("response.done", "error"):
-        now = time.monotonic()
-        if event["type"] == "input_audio_buffer.speech_stopped":
-            stopped_at = now
-        elif event["type"] == "response.output_audio.delta":
-            if runs_out_at is None:
-                results.first_sound.append(now - stopped_at)
-            has_gap |= runs_out_at is not None and now > runs_out_at
-            runs_out_at = max(now, runs_out_at or 0) + len(base64.b64decode(event["delta"])) / 2 / RATE
-    results.outcomes[event["response"]["status"] if "response" in event else "error"] += 1
-    results.replies_with_gaps += has_gap
-    await asyncio.sleep((runs_out_at or 0) - time.monotonic())
+class Caller:
+    def __init__(self, socket: aiohttp.ClientWebSocketResponse, options: argparse.Namespace, results: Results) -> None:
+        self._socket = socket
+        self._options = options
+        self._results = results
+        self._unsaid: deque[str] = deque()
+
+    async def record(self, delay: float) -> None:
+        """A microphone: it sends what is still to be said, and silence otherwise."""
+        silence = append_event(b"")
+        due = time.monotonic() + delay
+        while True:
+            await asyncio.sleep(due - time.monotonic())
+            await self._socket.send_str(self._unsaid.popleft() if self._unsaid else silence)
+            due += FRAME_SECONDS
+
+    async def converse(self, speech: list[str], begins_at: float, last_turn_at: float) -> None:
+        while begins_at <= last_turn_at:
+            await asyncio.sleep(begins_at - time.monotonic())
+            self._unsaid += speech
+            try:
+                begins_at = await asyncio.wait_for(self._listen(), len(speech) * FRAME_SECONDS + REPLY_TIMEOUT_SECONDS)
+            except TimeoutError:
+                self._results.outcomes["unanswered"] += 1
+                return
+            except aiohttp.WSMessageTypeError:
+                self._results.outcomes["closed"] += 1
+                return
+
+    async def _listen(self) -> float:
+        """Receives one reply, and returns when it will have been played."""
+        stopped_at = 0.0
+        runs_out_at = None
+        has_gap = False
+        seconds_left = self._options.reply_seconds
+        while (event := await self._socket.receive_json())["type"] != "response.done":
+            now = time.monotonic()
+            if event["type"] == "error" and event["error"]["code"] != "response_cancel_not_active":
+                self._results.outcomes["error"] += 1
+            elif event["type"] == "input_audio_buffer.speech_stopped":
+                stopped_at = now
+            elif event["type"] == "response.output_audio.delta" and seconds_left > 0:
+                if runs_out_at is None:
+                    self._results.first_sound.append(now - stopped_at)
+                has_gap |= runs_out_at is not None and now > runs_out_at
+                seconds = min(seconds_left, len(base64.b64decode(event["delta"])) / 2 / RATE)
+                runs_out_at = max(now, runs_out_at or 0) + seconds
+                seconds_left -= seconds
+                if seconds_left <= 0:
+                    await self._socket.send_json({"type": "response.cancel"})
+        response = event["response"]
+        outcome = (response["status_details"] or {}).get("reason", response["status"])
+        self._results.outcomes["silent" if outcome in ANSWERED and runs_out_at is None else outcome] += 1
+        self._results.replies_with_gaps += has_gap
+        return max(time.monotonic(), runs_out_at or 0)
 
 
-async def converse(http: aiohttp.ClientSession, url: str, speech: bytes, ends_at: float, results: Results) -> None:
-    async with http.ws_connect(url) as socket:
-        await socket.send_json({"type": "session.update", "session": SESSION})
-        unsaid = bytearray()
-        talking = asyncio.create_task(talk(socket, unsaid))
-        try:
-            await asyncio.sleep(random.uniform(0, 8))  # So that the callers do not all stop at once.
-            while time.monotonic() < ends_at:
-                unsaid += speech
-                await asyncio.wait_for(listen(socket, results), TURN_TIMEOUT_SECONDS)
-        except TimeoutError:
-            results.outcomes["unanswered"] += 1
-        finally:
-            talking.cancel()
-
-
-async def measure(url: str, speech: bytes, seconds: float, calls: int) -> dict[str, object]:
+async def measure(options: argparse.Namespace, speech: list[str], calls: int) -> dict[str, Any]:
+    """The callers' first turns are spread evenly over the length of one, so the load is steady from the start."""
+    detection = {"type": "server_vad", "silence_duration_ms": options.silence_ms}
+    hearing = {"transcription": {"language": "en"}, "turn_detection": detection}
+    session = {"type": "realtime", "max_output_tokens": REPLY_TOKENS, "audio": {"input": hearing}}
+    question_seconds = len(speech) * FRAME_SECONDS + options.silence_ms / 1000
+    spacing = (question_seconds + options.reply_seconds) / calls
     results = Results()
-    ends_at = time.monotonic() + seconds
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
-        await asyncio.gather(*(converse(http, url, speech, ends_at, results) for _ in range(calls)))
+    async with AsyncExitStack() as stack:
+        http = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
+        callers = []
+        for index in range(calls):
+            socket = await stack.enter_async_context(http.ws_connect(f"ws://127.0.0.1:{options.port}/v1/realtime"))
+            await socket.send_json({"type": "session.update", "session": session})
+            callers.append(Caller(socket, options, results))
+            stack.callback(asyncio.create_task(callers[-1].record(FRAME_SECONDS * index / calls)).cancel)
+        began = time.monotonic()
+        last_turn_at = began + options.seconds - question_seconds
+        await asyncio.gather(
+            *(caller.converse(speech, began + index * spacing, last_turn_at) for index, caller in enumerate(callers))
+        )
+    line = {"calls": calls, "replies": len(results.first_sound), "outcomes": results.outcomes}
     if not results.first_sound:
-        return {"calls": calls, "outcomes": results.outcomes}
+        return line
     p50, p95 = np.percentile(results.first_sound, [50, 95])
-    return {
-        "calls": calls,
-        "outcomes": results.outcomes,
+    return line | {
         "first_sound_p50_ms": round(1000 * p50, 1),
         "first_sound_p95_ms": round(1000 * p95, 1),
         "share_with_gaps": round(results.replies_with_gaps / len(results.first_sound), 4),
@@ -99,9 +137,20 @@ async def measure(url: str, speech: bytes, seconds: float, calls: int) -> dict[s
 
 
 if __name__ == "__main__":
-    port, path, duration, *counts = sys.argv[1:]
-    samples, rate = soundfile.read(path, dtype="int16", always_2d=True)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("port", type=int)
+    parser.add_argument("speech_file")
+    parser.add_argument("seconds", type=float, help="by when each load's last turn has ended")
+    parser.add_argument("calls", type=int, nargs="+")
+    parser.add_argument("--reply-seconds", type=float, default=5)
+    parser.add_argument("--silence-ms", type=int, default=500, help="silence_duration_ms")
+    options = parser.parse_args()
+    samples, rate = soundfile.read(options.speech_file, dtype="int16", always_2d=True)
     pcm = soxr.resample(samples[:, 0], rate, RATE).tobytes()
-    for count in counts:
-        line = asyncio.run(measure(f"ws://127.0.0.1:{port}/v1/realtime", pcm, float(duration), int(count)))
+    speech = [append_event(pcm[start : start + FRAME_BYTES]) for start in range(0, len(pcm), FRAME_BYTES)]
+    has_failed = False
+    for calls in options.calls:
+        line = asyncio.run(measure(options, speech, calls))
         print(json.dumps(line), flush=True)
+        has_failed |= not line["replies"] or any(outcome not in ANSWERED for outcome in line["outcomes"])
+    sys.exit(has_failed)

@@ -1,7 +1,7 @@
 """Spoken replies of /v1/chat/completions under load: first sound, audio seconds a second and gaps.
 
 python -m benchmarks.spoken_chat PORT --clients 1 32 --frames 70
-python -m benchmarks.spoken_chat PORT --rates 5 --frames 70 --audio-in
+python -m benchmarks.spoken_chat PORT --rates 5 --frames 70 --audio-in speech.wav
 
 It prints a line for each load, and exits with 1 if a request failed. No two questions are the same, so only the system
 prompt is cached. With one client, audio seconds a second is how many times faster than real time a reply is.
@@ -15,29 +15,43 @@ import random
 import sys
 import time
 from collections import Counter
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import aiohttp
 import numpy as np
+from numpy.typing import NDArray
 
 from omni_serve.bench.listener import Listener
 from omni_serve.bench.load import Load, apply_load, shuffled_sentence
 from omni_serve.bench.results import percentiles
+from omni_serve.media.audio.clips import decode_clip
 from omni_serve.media.audio.wav import wav_header
+from omni_serve.tasks.transcription.adapter import TRANSCRIPTION_RATE
+from omni_serve.tasks.transcription.recording import RECORDING_LIMITS
 
 REPLY_BYTES_PER_SECOND = 2 * 24_000
-QUESTION_RATE = 16_000
 QUESTION_SECONDS = 3
 READ_TIMEOUT_SECONDS = 300
+
+
+@cache
+def read_question(path: Path) -> NDArray[np.float32]:
+    samples, _ = decode_clip(path.read_bytes(), RECORDING_LIMITS)
+    return samples[: QUESTION_SECONDS * TRANSCRIPTION_RATE]
 
 
 def request_body(options: argparse.Namespace, rng: random.Random) -> dict[str, Any]:
     content: Any = shuffled_sentence(rng)
     if options.audio_in:
-        phase = np.arange(QUESTION_SECONDS * QUESTION_RATE) * 2 * np.pi * rng.uniform(100, 400) / QUESTION_RATE
-        pcm = (8000 * np.sin(phase)).astype("<i2").tobytes()
-        wav = base64.b64encode(wav_header(QUESTION_RATE, len(pcm)) + pcm).decode()
-        content = [{"type": "input_audio", "input_audio": {"data": wav, "format": "wav"}}]
+        # The gain defeats the caches of clips, and the number the prefix cache, which would know their transcript.
+        pcm = (read_question(options.audio_in).clip(-1, 1) * rng.uniform(16_000, 32_000)).astype("<i2").tobytes()
+        wav = base64.b64encode(wav_header(TRANSCRIPTION_RATE, len(pcm)) + pcm).decode()
+        content = [
+            {"type": "text", "text": f"{rng.randrange(10**6)}."},
+            {"type": "input_audio", "input_audio": {"data": wav, "format": "wav"}},
+        ]
     length = {"max_new_tokens": options.frames} if options.frames else {}
     return {
         "messages": [{"role": "user", "content": content}],
@@ -112,12 +126,14 @@ if __name__ == "__main__":
     parser.add_argument("--clients", type=int, nargs="+", default=[], help="callers who each ask again at once")
     parser.add_argument("--rates", type=float, nargs="+", default=[], help="requests a second")
     parser.add_argument("--seconds", type=float, default=10, help="for how long each load starts requests")
-    parser.add_argument("--audio-in", action="store_true", help=f"ask with a clip of {QUESTION_SECONDS} s")
+    parser.add_argument("--audio-in", type=Path, help=f"ask with the first {QUESTION_SECONDS} s of this speech")
     parser.add_argument("--max-tokens", type=int, default=24)
     parser.add_argument("--frames", type=int, help="max_new_tokens, for a talker that never stops")
     parser.add_argument("--voice", default="default")
     options = parser.parse_args()
     loads = [Load(clients=n) for n in options.clients] + [Load(rate=n) for n in options.rates]
+    if options.audio_in:
+        read_question(options.audio_in)  # Before any clock runs.
     has_failed = False
     for load in loads or [Load(clients=1)]:
         result = asyncio.run(measure(options, load))
