@@ -1,9 +1,9 @@
 """Times `omni-serve say` making an audiobook through a running server, and gives the command's peak memory.
 
-python -m benchmarks.book URL CHARACTERS
+python -m benchmarks.book URL CHARACTERS [OPTIONS OF SAY]
 
-Ten hours of real speech are about 540,000 characters. Random weights never end a segment, so each runs to its frame
-budget, and far fewer characters give as much audio.
+Ten hours of real speech are about 540,000 characters. For random weights, write Qwen3-TTS with `--frames 240`, the
+length of a usual segment. Weights that never end a segment fix no voice, so their segments are not made in parallel.
 """
 
 import json
@@ -41,7 +41,7 @@ if __name__ == "__main__":
         write_book(text, int(sys.argv[2]))
         began = time.monotonic()
         say = [sys.executable, "-m", "omni_serve", "say", "--url", sys.argv[1], "--file", text, "-o", audiobook]
-        subprocess.run(say, check=True)
+        subprocess.run([*say, *sys.argv[3:]], check=True)
         seconds = time.monotonic() - began
         with av.open(str(audiobook)) as made:
             hours = (made.duration or 0) / av.time_base / 3600

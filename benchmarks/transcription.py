@@ -5,7 +5,7 @@ python -m benchmarks.transcription chat       the same for 40 tokens of SmolLM2
 python -m benchmarks.transcription hour       one MP3 of an hour, on Whisper turbo's shape with random weights
 python -m benchmarks.transcription hour --tiny --minutes 5     checks that command on a CPU, with no target
 
-OMNI_SERVE_REFERENCE_DATA must name the folder that has `recordings`.
+OMNI_SERVE_REFERENCE_DATA must name the folder that has `recordings`. `hour` passes other options on to `serve`.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ import numpy as np
 import psutil
 import soundfile
 import torch
+from numpy.typing import NDArray
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForCausalLM, AutoTokenizer, WhisperForConditionalGeneration, WhisperProcessor
 
@@ -107,10 +109,13 @@ def measure_chat(rounds: int) -> bool:
         return compare(f"{CHAT_TOKENS} tokens of SmolLM2", ours, plain, rounds)
 
 
-def write_recording(source: Path, path: Path, minutes: int) -> tuple[float, int]:
-    """Repeats real speech, so that Silero has its usual work. Returns the seconds of speech, and the windows."""
-    once, _ = decode_clip(source.read_bytes(), RECORDING_LIMITS)
-    samples = np.resize(once, 60 * minutes * TRANSCRIPTION_RATE)
+def find_speech(samples: NDArray[np.float32]) -> tuple[float, int]:
+    """The seconds of speech, and the windows."""
+    windows = cut_windows(samples, 30, find_speech=True)
+    return sum(window.stop - window.start for window in windows) / TRANSCRIPTION_RATE, len(windows)
+
+
+def write_recording(samples: NDArray[np.float32], path: Path, minutes: int) -> None:
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libmp3lame", 44_100, layout="mono", bit_rate=64_000)
         for minute in np.split(samples, minutes):
@@ -118,8 +123,6 @@ def write_recording(source: Path, path: Path, minutes: int) -> tuple[float, int]
             frame.sample_rate = TRANSCRIPTION_RATE
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
-    windows = cut_windows(samples, 30, find_speech=True)
-    return sum(window.stop - window.start for window in windows) / TRANSCRIPTION_RATE, len(windows)
 
 
 def generated_tokens(http: httpx.Client) -> float:
@@ -130,13 +133,18 @@ def generated_tokens(http: httpx.Client) -> float:
     return sum(sample.value for sample in samples if sample.name == "omni_serve_generated_tokens_total")
 
 
-def measure_hour(recordings: Path, minutes: int, tiny: bool) -> bool:
-    with tempfile.TemporaryDirectory() as folder:
+def measure_hour(recordings: Path, minutes: int, tiny: bool, options: list[str]) -> bool:
+    """Real speech is repeated, so that Silero has its usual work. The recording is made while the server starts."""
+    once, _ = decode_clip((recordings / "multilingual.mp3").read_bytes(), RECORDING_LIMITS)
+    samples = np.resize(once, 60 * minutes * TRANSCRIPTION_RATE)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         recording = Path(folder, "talk.mp3")
-        speech_seconds, num_windows = write_recording(recordings / "multilingual.mp3", recording, minutes)
+        writing = pool.submit(write_recording, samples, recording, minutes)
+        speech_seconds, num_windows = find_speech(samples)
         tokens = round(TOKENS_PER_SECOND * speech_seconds / num_windows)
         write_whisper(Path(folder, "whisper"), TINY if tiny else TURBO, tokens)
-        with serve(f"{folder}/whisper", cpu=False) as (http, pid):
+        with serve(f"{folder}/whisper", *options, cpu=False) as (http, pid):
+            writing.result()
 
             def transcribe(path: Path) -> dict[str, Any]:
                 with path.open("rb") as file:
@@ -167,13 +175,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--minutes", type=int, default=60)
     parser.add_argument("--tiny", action="store_true")
-    arguments = parser.parse_args()
+    arguments, options = parser.parse_known_args()
+    if options and arguments.case != "hour":
+        parser.error(f"unrecognized arguments: {' '.join(options)}")
     if arguments.case == "chat":
         sys.exit(not measure_chat(arguments.rounds))
     recordings = Path(os.environ["OMNI_SERVE_REFERENCE_DATA"], "recordings")
     if arguments.case == "whisper":
         sys.exit(not measure_whisper(recordings, arguments.rounds))
-    sys.exit(not measure_hour(recordings, arguments.minutes, arguments.tiny))
+    sys.exit(not measure_hour(recordings, arguments.minutes, arguments.tiny, options))
 
 
 if __name__ == "__main__":

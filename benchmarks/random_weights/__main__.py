@@ -1,4 +1,4 @@
-"""python -m benchmarks.random_weights NAME FOLDER
+"""python -m benchmarks.random_weights NAME FOLDER [--frames N]
 
 OMNI_SERVE_REFERENCE_DATA must name the published configs and tensor listings.
 """
@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 
 import torch
 
+from benchmarks.random_weights.speech import qwen3_tts_ending_after
 from benchmarks.random_weights.tensors import TensorWriter
 from tests.support import checkpoints, yue2
 
@@ -37,10 +38,11 @@ WRITERS = {
 QWEN3_TTS = ("0.6B-Base", "0.6B-CustomVoice", "1.7B-Base", "1.7B-CustomVoice", "1.7B-VoiceDesign")
 
 
-def write(name: str, data: Path, folder: Path, tensors: TensorWriter) -> None:
+def write(name: str, data: Path, folder: Path, tensors: TensorWriter, frames: int | None = None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if name in QWEN3_TTS:
-        checkpoints.write_full_size(folder, data / "qwen3-tts", name, tensors.device)
+        to_weight = qwen3_tts_ending_after(frames) if frames else None
+        checkpoints.write_full_size(folder, data / "qwen3-tts", name, tensors.device, to_weight)
     elif name == "yue2":
         yue2.write_full_size(folder, data / "yue2", tensors.device)
     else:
@@ -51,10 +53,19 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("name", choices=[*QWEN3_TTS, "yue2", *WRITERS])
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--frames", type=int, help="Qwen3-TTS ends each segment after so many. Default: never.")
     arguments = parser.parse_args()
+    if arguments.frames is not None and not (arguments.name in QWEN3_TTS and 2 < arguments.frames <= 512):
+        parser.error("--frames is for Qwen3-TTS, from 3 to 512.")
     if "OMNI_SERVE_REFERENCE_DATA" not in os.environ:
         parser.error("OMNI_SERVE_REFERENCE_DATA is not set.")
     if arguments.folder.exists() and any(arguments.folder.iterdir()):
         parser.error(f"{arguments.folder} is not empty.")
     writer = TensorWriter("cuda" if torch.cuda.is_available() else "cpu")
-    write(arguments.name, Path(os.environ["OMNI_SERVE_REFERENCE_DATA"], "models"), arguments.folder, writer)
+    write(
+        arguments.name,
+        Path(os.environ["OMNI_SERVE_REFERENCE_DATA"], "models"),
+        arguments.folder,
+        writer,
+        arguments.frames,
+    )

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.random_weights import files
-from benchmarks.random_weights.tensors import TensorWriter, scaled
+from benchmarks.random_weights.tensors import TURN_MARK, TensorWriter, ToWeight, in_turns, scaled
 from omni_serve.models.cosyvoice3.config import QWEN_FOLDER, ModelConfig
 from omni_serve.models.minimax_music3.config import AUDIO_END_ID
 from omni_serve.models.qwen.pretokenizer import PRETOKENIZE_REGEX
@@ -15,9 +15,28 @@ from omni_serve.models.voxtral_tts.config import END_CODE as VOXTRAL_END_CODE
 from tests.support import checkpoints, cosyvoice3, dots_tts, fish_s2, glm_tts, minimax_music3, omnivoice, voxtral_tts
 from tests.support.checkpoints import read_listing
 
+_QWEN_CODES = 2048
+_QWEN_TALKER_ROWS = 3072
 _VOXTRAL_VOICE_POSITIONS = 150
 _GLM_WORDS = 59_000
 """So that the speech codes fit the vocabulary after them."""
+
+
+def qwen3_tts_ending_after(frames: int) -> ToWeight:
+    """Weights whose first codes come in a cycle of so many turns, after which the end code outweighs the first."""
+    head = "talker.codec_head.weight"
+    turn = torch.arange(_QWEN_TALKER_ROWS) % frames
+    turn[_QWEN_CODES:] = -1
+    turns = dict.fromkeys(("talker.model.codec_embedding.weight", head), turn)
+    ordered = in_turns(checkpoints.draw, layers="talker.model.layers.", turns=turns, head=head)
+
+    def to_weight(name: str, noise: torch.Tensor) -> torch.Tensor:
+        weight = ordered(name, noise)
+        if name == head:
+            weight[checkpoints.END_CODE, frames - 1] = 2 * TURN_MARK
+        return weight
+
+    return to_weight
 
 
 def write_cosyvoice3(data: Path, folder: Path, tensors: TensorWriter) -> None:

@@ -11,6 +11,7 @@ import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from benchmarks.random_weights.__main__ import WRITERS, write
+from benchmarks.random_weights.speech import qwen3_tts_ending_after
 from benchmarks.random_weights.tensors import TensorWriter, in_turns, scaled
 from omni_serve.checkpoints import Checkpoint
 from omni_serve.layers.weights import Weights
@@ -20,7 +21,7 @@ from omni_serve.pipeline.measurement import Device, measure
 from omni_serve.pipeline.placement import assign_devices
 from omni_serve.serving.memory import GIB, Demand, plan_device
 from tests.support import minicpm_o, step_audio2
-from tests.support.checkpoints import read_listing
+from tests.support.checkpoints import END_CODE, read_listing
 
 
 class HollowWriter(TensorWriter):
@@ -98,3 +99,20 @@ def test_a_deep_decoder_in_bfloat16_draws_its_tokens_in_turns():
     torch.manual_seed(0)
     ids = model.generate(torch.tensor([[7, 101]]), max_new_tokens=10, do_sample=True, top_k=0)[0, 2:]
     assert turn[ids].tolist() == [0, 1, 2, 3, 4] * 2
+
+
+def test_qwen3_tts_with_a_set_length_draws_its_end_code_after_so_many_frames():
+    sizes = {"vocab_size": 3072, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 28}
+    model = Qwen2ForCausalLM(Qwen2Config(num_attention_heads=2, num_key_value_heads=1, **sizes)).bfloat16()
+    names = {"model.embed_tokens.weight": "model.codec_embedding.weight", "lm_head.weight": "codec_head.weight"}
+    draw, to_weight = TensorWriter("cpu").draw, qwen3_tts_ending_after(6)
+    model.load_state_dict(
+        {
+            name: draw(f"talker.{names.get(name, name)}", x.shape, to_weight, x.dtype)
+            for name, x in model.state_dict().items()
+        }
+    )
+    torch.manual_seed(0)
+    limits = {"min_new_tokens": 2, "max_new_tokens": 20, "eos_token_id": END_CODE}  # As the talker has.
+    *codes, last = model.generate(torch.tensor([[2149]]), do_sample=True, **limits)[0, 1:].tolist()
+    assert ([code % 6 for code in codes], last) == ([0, 1, 2, 3, 4, 5], END_CODE)

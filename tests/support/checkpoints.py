@@ -178,8 +178,8 @@ def _stable_noise(name, shape):
     return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)).float()
 
 
-def _write_weights(folder, model, codec, noise, end_gain):
-    tensors = {name: draw(name, noise(name, shape)).bfloat16().cpu() for name, shape in model.items()}
+def _write_weights(folder, model, codec, noise, end_gain, to_weight=draw):
+    tensors = {name: to_weight(name, noise(name, shape)).bfloat16().cpu() for name, shape in model.items()}
     tensors["talker.codec_head.weight"][END_CODE] *= end_gain
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     tensors = {name: draw(name, noise(name, shape)).cpu() for name, shape in codec.items()}
@@ -200,14 +200,18 @@ def write_tiny(folder, task):
     return folder
 
 
-def write_full_size(folder, reference_data, name, device):
-    """A published config and listing, with weights that never draw the end code."""
+def write_full_size(folder, reference_data, name, device, to_weight=None):
+    """A published config and listing. Without `to_weight`, the weights never draw the end code."""
     shutil.copytree(reference_data / name, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
     for file in ("vocab.json", "merges.txt"):
         shutil.copyfile(reference_data / "tokenizer" / file, folder / file)
     generator = torch.Generator(device).manual_seed(0)
     listings = (read_listing(reference_data / part / "tensors.tsv") for part in (name, "speech_tokenizer"))
-    _write_weights(folder, *listings, lambda _, shape: torch.randn(shape, generator=generator, device=device), 0)
+
+    def noise(_, shape):
+        return torch.randn(shape, generator=generator, device=device)
+
+    _write_weights(folder, *listings, noise, 1 if to_weight else 0, to_weight or draw)
     return folder
 
 
