@@ -16,6 +16,8 @@ from benchmarks.random_weights import files
 from benchmarks.random_weights.tensors import TensorWriter, ToWeight, scaled
 from tests.support import bagel, checkpoints, glm_image
 
+_T5_HEAD_DIM = 64
+
 
 def write_sana(data: Path, folder: Path, tensors: TensorWriter) -> None:
     """SANA 1.5 1.6B, with Gemma 2 2B."""
@@ -28,7 +30,7 @@ def write_sana(data: Path, folder: Path, tensors: TensorWriter) -> None:
             "vae": _build(diffusers.AutoencoderDC, source / "vae"),
         }
     pipeline = diffusers.SanaPipeline(tokenizer=_qwen_tokenizer(data), scheduler=scheduler, **networks)
-    _save(pipeline, folder, tensors, checkpoints.draw)
+    _save(pipeline, folder, tensors, with_gemma)
 
 
 def write_qwen_image(data: Path, folder: Path, tensors: TensorWriter) -> None:
@@ -80,7 +82,7 @@ def write_glm_image(data: Path, folder: Path, tensors: TensorWriter) -> None:
     tokenizer = transformers.ByT5Tokenizer()
     pipeline = diffusers.GlmImagePipeline(tokenizer=tokenizer, processor=processor, scheduler=scheduler, **networks)
     # The stock pipeline fails if its prior draws a special token.
-    _save(pipeline, folder, tensors, scaled(checkpoints.draw, "lm_head.weight", 0, slice(num_codes, None)))
+    _save(pipeline, folder, tensors, scaled(with_t5, "lm_head.weight", 0, slice(num_codes, None)))
 
 
 def write_bagel(data: Path, folder: Path, tensors: TensorWriter) -> None:
@@ -102,7 +104,7 @@ def write_sana_video(data: Path, folder: Path, tensors: TensorWriter) -> None:
             "vae": diffusers.AutoencoderKLWan(),
         }
     pipeline = diffusers.SanaVideoPipeline(tokenizer=_qwen_tokenizer(data), scheduler=scheduler, **networks)
-    _save(pipeline, folder, tensors, checkpoints.draw)
+    _save(pipeline, folder, tensors, with_gemma)
 
 
 def write_minimax_h3(data: Path, folder: Path, tensors: TensorWriter) -> None:
@@ -130,6 +132,20 @@ def write_minimax_h3(data: Path, folder: Path, tensors: TensorWriter) -> None:
         }
     shutil.copyfile(source / "modular_model_index.json", folder / "modular_model_index.json")
     _save_parts(parts, folder, tensors, checkpoints.draw)
+
+
+def with_gemma(name: str, noise: torch.Tensor) -> torch.Tensor:
+    """Gemma adds 1 to a norm's weight.
+
+    With weights near 1, attention's logits would have a deviation of 4, and each layer would magnify rounding errors.
+    """
+    is_gemma_norm = name == "norm.weight" or (name.startswith("layers.") and name.endswith("layernorm.weight"))
+    return checkpoints.draw(name, noise) - int(is_gemma_norm)
+
+
+def with_t5(name: str, noise: torch.Tensor) -> torch.Tensor:
+    """T5 does not scale attention's logits, so its queries' weights must, for the same reason as in `with_gemma`."""
+    return checkpoints.draw(name, noise) * (_T5_HEAD_DIM**-0.5 if name.endswith("SelfAttention.q.weight") else 1)
 
 
 def _build(network_class: Any, config_folder: Path) -> torch.nn.Module:

@@ -8,9 +8,11 @@ from math import prod
 
 import pytest
 import torch
+import transformers
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from benchmarks.random_weights.__main__ import WRITERS, write
+from benchmarks.random_weights.images import with_gemma, with_t5
 from benchmarks.random_weights.speech import qwen3_tts_ending_after
 from benchmarks.random_weights.tensors import TensorWriter, in_turns, scaled
 from omni_serve.checkpoints import Checkpoint
@@ -116,3 +118,22 @@ def test_qwen3_tts_with_a_set_length_draws_its_end_code_after_so_many_frames():
     limits = {"min_new_tokens": 2, "max_new_tokens": 20, "eos_token_id": END_CODE}  # As the talker has.
     *codes, last = model.generate(torch.tensor([[2149]]), do_sample=True, **limits)[0, 1:].tolist()
     assert ([code % 6 for code in codes], last) == ([0, 1, 2, 3, 4, 5], END_CODE)
+
+
+@pytest.mark.parametrize("name", ["gemma", "t5"])
+@torch.no_grad()
+def test_random_text_encoders_do_not_magnify_rounding(name):
+    """With weights that ignore how these two scale attention, bfloat16 is wrong by about half."""
+    torch.manual_seed(0)
+    if name == "gemma":
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
+        encoder, to_weight = transformers.Gemma2Model(transformers.Gemma2Config(vocab_size=64, **sizes)), with_gemma
+    else:
+        config = transformers.T5Config(vocab_size=64, d_model=64, d_ff=64, num_layers=12, num_heads=2)
+        encoder, to_weight = transformers.T5EncoderModel(config), with_t5
+    for key, weight in encoder.named_parameters():
+        weight.copy_(to_weight(key, torch.randn_like(weight)))
+    ids = torch.arange(64)[None]
+    rounded = encoder.eval().bfloat16()(ids)[0]
+    exact = encoder.float()(ids)[0]
+    assert (rounded - exact).norm() < 0.05 * exact.norm()
