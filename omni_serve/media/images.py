@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from omni_serve.media.png import encode_png
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
@@ -20,8 +22,6 @@ _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"mif1", b"msf1")
 _MAX_DECODED_PIXELS = 4096 * 4096
 """A larger image is scaled down to about this as it is read. No model takes in a tenth of it."""
 _CONVERSION_QUALITY = 95
-_PNG_LEVEL = 1
-"""A generated picture compresses hardly better at the default level, which takes several times as long."""
 
 
 class ImageError(Exception):
@@ -72,11 +72,12 @@ def convert_to_jpeg(data: bytes) -> bytes:
 
 def encode_image(pixels: Pixels, image_format: ImageFormat, quality: int) -> bytes:
     """`quality` is from 0 to 100. PNG, which loses nothing, has no use for it."""
+    if image_format == "png":
+        return encode_png(pixels)
     from PIL import Image
 
     file = io.BytesIO()
-    options = {"compress_level": _PNG_LEVEL} if image_format == "png" else {"quality": quality}
-    Image.fromarray(pixels).save(file, image_format, **options)
+    Image.fromarray(pixels).save(file, image_format, quality=quality)
     return file.getvalue()
 
 

@@ -2,13 +2,14 @@
 
 import io
 import struct
+import zlib
 
 import numpy as np
 import pillow_heif
 import pytest
 from PIL import Image, ImageCms
 
-from omni_serve.media.images import ImageError, convert_to_jpeg, count_pixels, decode_image, decode_mask
+from omni_serve.media.images import ImageError, convert_to_jpeg, count_pixels, decode_image, decode_mask, encode_image
 from tests.support.diffusion import difference, photo, saved
 
 PHOTO = photo(48, 32)
@@ -99,3 +100,13 @@ def test_a_photo_with_one_malformed_exif_tag_is_still_turned_upright():
     resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 4, b"n/a")
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turned + resolution_as_text + bytes(4)
     assert decode_image(saved(PHOTO, "jpeg", exif=exif)).shape == (48, 32, 3)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5, 2), (200, 131)])
+def test_a_png_holds_the_pixels_and_its_checksums_are_right(size):
+    pixels = np.array(PHOTO.resize(size))[:, ::-1]
+    png = encode_image(pixels, "png", 100)
+    Image.open(io.BytesIO(png)).verify()
+    assert np.array_equal(Image.open(io.BytesIO(png)), pixels)
+    stream = png[png.index(b"IDAT") + 4 : png.rindex(b"IEND") - 8]
+    assert len(zlib.decompress(stream)) == pixels.size + len(pixels)  # Pillow stops before the stream's end.
