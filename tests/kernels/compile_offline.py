@@ -16,19 +16,23 @@ from omni_serve.kernels.adaptive_norm import adaptive_norm
 from omni_serve.kernels.alias_free_snake import AliasFreeSnake, alias_free_snake
 from omni_serve.kernels.causal_conv import Conv, causal_conv, residual_unit
 from omni_serve.kernels.centred_conv import centred_conv_kernel
+from omni_serve.kernels.conv_glu import conv_glu
 from omni_serve.kernels.depthwise_conv import depthwise_conv
 from omni_serve.kernels.experts import Experts
 from omni_serve.kernels.first_head_rotary import rotate_first_head
 from omni_serve.kernels.frame_embedding import sum_table_rows
+from omni_serve.kernels.gated_add import gated_add
 from omni_serve.kernels.grouped_conv import grouped_conv_mish_kernel
 from omni_serve.kernels.history import update_ring
 from omni_serve.kernels.linear import Linear
+from omni_serve.kernels.linear_attention import linear_attention
 from omni_serve.kernels.lstm import lstm_kernel
 from omni_serve.kernels.nucleus import sample_nucleus_kernel
 from omni_serve.kernels.paged_attention import PagedBatch, paged_attention_kernel, split_counters
 from omni_serve.kernels.penalties import Restrictions, restrict_logits
 from omni_serve.kernels.rotary import Rotary, rotary_kernel
 from omni_serve.kernels.sampling import sample
+from omni_serve.kernels.scaled_norm import modulated_norm, rms_norm
 from omni_serve.kernels.set_attention import set_attention
 from omni_serve.kernels.short_attention import short_attention
 from omni_serve.kernels.span_attention import span_attention_kernel
@@ -109,6 +113,11 @@ def launch_all():
         alias_free_snake(snake, empty(4 * 480, 96, dtype=dtype), empty(3, 11, 96, dtype=dtype), frames)
     lstm_kernel(empty(4, 2048), empty(2048, 512), empty(3, 2, 512).float(), frames)
     window_attention(empty(4, 16, 64), empty(4, 2048), empty(3, 71, 2048), frames)
+    modulated_norm(empty(2, 1024, 2240), *empty(2, 2, 2240).chunk(2, 1), 1e-6)
+    rms_norm(empty(1, 64, 64, 128), empty(128), empty(128), 1e-5)
+    gated_add(empty(2, 1024, 2240), empty(2, 1, 2240), empty(2, 1024, 2240))
+    linear_attention(*empty(3, 2, 1024, 70, 32))
+    conv_glu(empty(2, 32, 32, 11200), empty(3, 3, 11200), empty(11200))
 
 
 def pretend(architecture):

@@ -1,7 +1,7 @@
 """Bases for the denoisers that draw pictures: any of them, and those that are built on a diffusers pipeline."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -94,7 +94,7 @@ class PictureDenoiser(Denoiser[PayloadQueue, P]):
 class ImageDenoiser(PictureDenoiser[J]):
     """Steps the networks of a diffusers pipeline itself, so that pictures of one size share a batch."""
 
-    input_layers: ClassVar[Sequence[str]]
+    input_layers: ClassVar[Sequence[str]] = ()
     """Those of the transformer that hand the first block a view. It would be compiled apart, so it gets a copy."""
     cache_threshold = 0.0
     """That of each job's `StepCache`. With 0 it has none."""
@@ -137,19 +137,23 @@ class ImageDenoiser(PictureDenoiser[J]):
         return [predictions[job] for job in jobs]
 
     def compile(self, cuda_graphs: bool, backend: str = "inductor") -> None:
-        """Compiles the transformer's blocks for any size, by running the examples, and captures the CUDA graphs.
+        """Compiles `compiled_modules` for any size, by running the examples, and captures the CUDA graphs.
 
         Nothing compiles after that: a batch that fits none of the compiled graphs runs uncompiled, and stalls nobody.
         """
         transformer = self.pipeline.transformer
         for layer in map(transformer.get_submodule, self.input_layers):
             layer.register_forward_hook(lambda _, __, tokens: tokens.clone(memory_format=torch.contiguous_format))
-        for block in transformer.transformer_blocks:
-            block.compile(dynamic=True, backend=backend)
+        for module in self.compiled_modules():
+            module.compile(dynamic=True, backend=backend)
         with torch.no_grad(), _compiling():
             self.run_examples()
             if cuda_graphs:
                 self.capture_graphs()
+
+    def compiled_modules(self) -> Iterable[torch.nn.Module]:
+        """Modules of one class share their compiled code."""
+        return self.pipeline.transformer.transformer_blocks
 
     def run_examples(self) -> None:
         for batch in self.compile_examples():
@@ -164,7 +168,9 @@ def _compiling() -> Iterator[None]:
     torch.compiler.set_stance("default")
     # Without duck shapes, sizes that happen to be equal in an example are not assumed to be equal for ever.
     duck_shapes_off = torch.fx.experimental._config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
-    with duck_shapes_off, torch._dynamo.config.patch(suppress_errors=True, recompile_limit=_MAX_COMPILED_VARIANTS):
+    # A float, such as a norm's epsilon, would otherwise become an input, for which the block is traced a second time.
+    options = {"specialize_float": True, "suppress_errors": True, "recompile_limit": _MAX_COMPILED_VARIANTS}
+    with duck_shapes_off, torch._dynamo.config.patch(options):
         yield
     torch.compiler.set_stance("eager_on_recompile")
 

@@ -24,6 +24,7 @@ from omni_serve.models.image.denoiser import ImageDenoiser, ImageJob, count_toke
 from omni_serve.models.image.loading import pipeline_footprint
 from omni_serve.models.image.network import TransformerNetwork
 from omni_serve.models.qwen_image import EDIT_PLUS, MAX_PIXELS, MAX_SOURCES
+from omni_serve.models.qwen_image.attention import JointAttention, Rotation, padding_arguments, real_rotation
 from omni_serve.pipeline.config import DEFAULT_OPTIONS, DiffusionOptions
 from omni_serve.pipeline.measurement import Footprint
 from omni_serve.pipeline.stage import StageContext
@@ -87,6 +88,7 @@ class QwenImageDenoiser(ImageDenoiser[QwenImageJob]):
         if pipeline.transformer.config.guidance_embeds:
             raise StartupError("The transformer's guidance_embeds is true. Serve it by the stage config `diffusers`.")
         self._is_edit = MAX_SOURCES[type(pipeline).__name__] > 0
+        pipeline.transformer.set_attn_processor(JointAttention())
         self.graphs: ShapeGraphs[Layout] = ShapeGraphs(self._pass_for)
 
     def create_job(self, request: ImageInput, scheduler: Any, generator: torch.Generator) -> QwenImageJob:
@@ -142,27 +144,22 @@ class QwenImageDenoiser(ImageDenoiser[QwenImageJob]):
         padded = next((length for length in _GRAPH_TEXT_LENGTHS if length >= max(lengths)), 0)
         has_graph = self.graphs.has((grids, padded), len(lengths))
         text_length = padded if has_graph else max(lengths)
-        # Without a mask, attention can use its fastest kernel.
-        inputs = self._stack_inputs(jobs, text_length, masked=has_graph or min(lengths) < text_length)
+        inputs = self._stack_inputs(jobs, text_length)
         return split_rows(self.graphs((grids, text_length), *inputs).to(self.dtype), jobs)
 
     def compile_examples(self) -> list[list[ImageInput]]:
-        """PyTorch compiles apart a batch of one row, a larger one with a mask, and a larger one without.
-
-        A GPU's attention pads a mask whose length does not divide by 8, so the guided sizes leave every remainder.
-        """
-        unguided = ImageInput(prompt="A red circle.", seed=0, width=384, height=256)
+        """PyTorch compiles a batch of one row apart from all larger ones, and tunes its kernels for their sizes."""
+        unguided = ImageInput(prompt="A red circle.", seed=0, width=1024, height=768)
         if self._is_edit:
             unguided = unguided.with_sources([np.zeros((64, 96, 3), np.uint8)])
-        guided = [replace(unguided, true_cfg_scale=4, width=16 * columns, height=16 * 9) for columns in range(16, 24)]
-        return [[unguided], [unguided] * 2, *([request] for request in guided)]
+        return [[unguided], [replace(unguided, true_cfg_scale=4)]]
 
     def capture_graphs(self) -> None:
         if self._is_edit:  # Its sources alone make a pass long.
             return
         job = self.prepare_input(ImageInput(prompt="A", seed=0, width=_GRAPH_SIDE, height=_GRAPH_SIDE))
         for text_length in reversed(_GRAPH_TEXT_LENGTHS):
-            row = [argument[0] for argument in self._stack_inputs([job], text_length, masked=True)]
+            row = [argument[0] for argument in self._stack_inputs([job], text_length)]
             self.graphs.capture((job.grids, text_length), row, _GRAPH_ROWS)
 
     def advance(self, job: QwenImageJob, prediction: torch.Tensor) -> None:
@@ -187,31 +184,29 @@ class QwenImageDenoiser(ImageDenoiser[QwenImageJob]):
         mean, std = frame.new_tensor([vae.config.latents_mean, vae.config.latents_std])[:, :, None, None, None]
         return vae.decode(frame / (1 / std) + mean).sample[0, :, 0]  # Dividing rounds in bfloat16 as diffusers does.
 
-    def _stack_inputs(self, jobs: Sequence[QwenImageJob], text_length: int, masked: bool) -> list[torch.Tensor]:
+    def _stack_inputs(self, jobs: Sequence[QwenImageJob], text_length: int) -> list[torch.Tensor]:
         prompts = [prompt for job in jobs for prompt in job.prompts]
-        inputs = [
+        positions = torch.arange(text_length, device=self.device)
+        return [
             torch.cat([torch.cat([job.latents, job.source_latents], 1) for job in jobs for _ in job.prompts]),
             torch.stack([job.timestep for job in jobs for _ in job.prompts]),
             torch.stack([F.pad(prompt, (0, 0, 0, text_length - len(prompt))) for prompt in prompts]),
+            torch.stack([positions < len(prompt) for prompt in prompts]),
         ]
-        if masked:
-            positions = torch.arange(text_length, device=self.device)
-            inputs.append(torch.stack([positions < len(prompt) for prompt in prompts]))
-        return inputs
 
     def _pass_for(self, layout: Layout) -> Pass:
         grids, text_length = layout
         rotary = self.pipeline.transformer.pos_embed([list(grids)], max_txt_seq_len=text_length, device=self.device)
-        return partial(self._forward, prod(grids[0]), rotary)
+        return partial(self._forward, prod(grids[0]), tuple(map(real_rotation, rotary)))
 
     def _forward(
         self,
         num_patches: int,
-        rotary: tuple[torch.Tensor, torch.Tensor],
+        rotary: tuple[Rotation, ...],
         latents: torch.Tensor,
         timesteps: torch.Tensor,
         prompts: torch.Tensor,
-        mask: torch.Tensor | None = None,
+        mask: torch.Tensor,
     ) -> torch.Tensor:
         """The velocities of the first `num_patches`, which are the picture's.
 
@@ -227,8 +222,9 @@ class QwenImageDenoiser(ImageDenoiser[QwenImageJob]):
         image = model.img_in(latents)
         text = model.txt_in(model.txt_norm(prompts))
         time = model.time_text_embed(times, image)
+        padding = padding_arguments(mask, length, self.dtype)
         for block in model.transformer_blocks:
-            text, image = block(image, text, mask, time, rotary, modulate_index=is_source)
+            text, image = block(image, text, None, time, rotary, padding, modulate_index=is_source)
         return model.proj_out(model.norm_out(image[:, :num_patches], time[:rows])).float()
 
     def _encode_prompts(self, texts: list[str], sources: list[Image.Image]) -> list[torch.Tensor]:

@@ -29,7 +29,7 @@ FAMILY = ModelFamily(
     licence="Each checkpoint's own, some non-commercial: see its model card. Gemma's terms apply to the text encoder.",
     licence_notice="Some SANA checkpoints are for non-commercial use, and Gemma's terms apply. See the model card.",
     published=(
-        PublishedModel("Efficient-Large-Model/SANA1.5_1.6B_1024px_diffusers", memory_gib=16.0),
+        PublishedModel("Efficient-Large-Model/SANA1.5_1.6B_1024px_diffusers", memory_gib=14.4),
         PublishedModel("Efficient-Large-Model/Sana_Sprint_1.6B_1024px_diffusers"),
         PublishedModel("Efficient-Large-Model/Sana_600M_1024px_diffusers"),
     ),

@@ -1,7 +1,7 @@
 """The denoisers of SANA and SANA Sprint, which give the pictures of diffusers' pipelines for them."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -16,9 +16,12 @@ from omni_serve.checkpoints import read_json
 from omni_serve.engines.diffusion.shape_graphs import Pass, ShapeGraphs
 from omni_serve.errors import StartupError
 from omni_serve.models.image.denoiser import ImageDenoiser, ImageJob, count_tokens, split_rows
+from omni_serve.models.image.fp8 import Fp8Linear
 from omni_serve.models.image.loading import pipeline_footprint
 from omni_serve.models.image.network import TransformerNetwork
 from omni_serve.models.sana import SPRINT
+from omni_serve.models.sana.fused import fuse
+from omni_serve.models.sana.prompts import POSITIONS, PromptEncoder
 from omni_serve.pipeline.config import DEFAULT_OPTIONS, DiffusionOptions
 from omni_serve.pipeline.measurement import Footprint
 from omni_serve.pipeline.stage import StageContext
@@ -31,14 +34,12 @@ _BINS = {
     128: pipeline_sana.ASPECT_RATIO_4096_BIN,
 }
 """The sizes that a checkpoint was trained on, by its transformer's `sample_size`."""
-_MAX_BATCH_TOKENS = 16 * 1024
-"""Eight guided pictures of 1024x1024."""
-_MAX_GRAPH_TOKENS = 4 * 1024
-"""Two guided pictures of 1024x1024. A larger batch keeps the GPU busy without a graph."""
+_MAX_BATCH_TOKENS = 4 * 1024
+"""Two guided pictures of 1024x1024, which fill an H100. In a larger batch, the first would only wait for the rest."""
 _GRAPH_RATIOS = ((1, 1), (4, 3), (3, 2), (16, 9))
 """The shapes of picture that have graphs, both lying and standing. OpenAI's sizes snap to the same bins."""
-_MAX_PROMPT_TOKENS = 298
-"""The transformer reads 300 positions, of which the BOS token and the end of the fixed instruction take two."""
+_MAX_PROMPT_TOKENS = POSITIONS - 2
+"""The BOS token and the end of the fixed instruction take two."""
 ELEMENTS_PER_TOKEN_AND_CHANNEL = 32
 """The transformer's activations, for each token of a batch and each channel of its width."""
 ELEMENTS_PER_PIXEL_AND_CHANNEL = 10
@@ -56,7 +57,6 @@ class SanaJob(ImageJob):
 class SanaDenoiser(ImageDenoiser[SanaJob]):
     max_batch_tokens = _MAX_BATCH_TOKENS
     bins: ClassVar[dict[int, dict[str, list[float]]]] = _BINS
-    input_layers: ClassVar[Sequence[str]] = ("patch_embed",)
 
     def __init__(self, pipeline: Any) -> None:
         super().__init__(pipeline)
@@ -67,8 +67,7 @@ class SanaDenoiser(ImageDenoiser[SanaJob]):
         if self.config.sample_size not in self.bins:
             raise StartupError(f"SANA's sample_size is one of {list(self.bins)}, and not {self.config.sample_size}.")
         self.graphs: ShapeGraphs[torch.Size] = ShapeGraphs(self._pass_for)
-        self._empty_negative: tuple[torch.Tensor, torch.Tensor] | None = None
-        """The embeddings and the mask of the usual negative prompt, once a request has needed them."""
+        self._prompts = PromptEncoder(pipeline, self._defaults["complex_human_instruction"])
 
     def create_job(self, request: ImageInput, scheduler: Any, generator: torch.Generator) -> SanaJob:
         text_tokens = count_tokens(
@@ -116,17 +115,28 @@ class SanaDenoiser(ImageDenoiser[SanaJob]):
         latents, timesteps, prompts, masks = inputs
         return self.run_transformer(latents, timesteps * self.config.timestep_scale, prompts, masks).float()
 
+    def compiled_modules(self) -> Iterable[torch.nn.Module]:
+        """The blocks have fused kernels, so only rounding to FP8 is left to compile."""
+        return [module for module in self.pipeline.transformer.modules() if isinstance(module, Fp8Linear)]
+
+    def run_examples(self) -> None:
+        """Also has the VAE's kernels compiled, and cuDNN plan for the default size."""
+        super().run_examples()
+        job = self.prepare_input(ImageInput(prompt="A", seed=0))
+        self.decode_latents(job, job.latents)
+
     def compile_examples(self) -> list[list[ImageInput]]:
         """PyTorch compiles a batch of one row apart from all larger ones."""
         unguided = ImageInput(prompt="A", seed=0, width=1152, height=896, guidance_scale=1)
         return [[unguided], [unguided] * 3]
 
     def capture_graphs(self) -> None:
+        self._prompts.capture_graph()
         sizes = dict.fromkeys(size for ratio in _GRAPH_RATIOS for size in (ratio, ratio[::-1]))
         requests = [ImageInput(prompt="A", seed=0, width=width, height=height) for width, height in sizes]
         for job in sorted(map(self.prepare_input, requests), key=lambda job: -job.output_tokens):
             row = [argument[0] for argument in self.stack_inputs([job])]
-            self.graphs.capture(job.latents.shape, row, max_rows=min(4, _MAX_GRAPH_TOKENS // job.output_tokens))
+            self.graphs.capture(job.latents.shape, row, max_rows=min(4, _MAX_BATCH_TOKENS // job.output_tokens))
 
     def advance(self, job: SanaJob, prediction: torch.Tensor) -> None:
         velocity = self.guide(job, prediction)
@@ -152,20 +162,11 @@ class SanaDenoiser(ImageDenoiser[SanaJob]):
     def _encode_prompts(self, request: ImageInput, scale: float) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         negative_prompt = request.negative_prompt or ""
         count_tokens(self.pipeline.tokenizer, negative_prompt.lower().strip(), "negative_prompt", _MAX_PROMPT_TOKENS)
-        known = None if negative_prompt else self._empty_negative
-        prompt, mask, negative, negative_mask = self.pipeline.encode_prompt(
-            request.prompt,
-            do_classifier_free_guidance=scale > 1,
-            negative_prompt=negative_prompt,
-            negative_prompt_embeds=known[0] if known else None,
-            negative_prompt_attention_mask=known[1] if known else None,
-            complex_human_instruction=self._defaults["complex_human_instruction"],
-        )
-        if negative is None:
-            return [prompt[0]], [mask[0]]
-        if not negative_prompt:
-            self._empty_negative = negative, negative_mask
-        return [prompt[0], negative[0]], [mask[0], negative_mask[0]]
+        prompt, mask = self._prompts.encode(request.prompt)
+        if scale <= 1:
+            return [prompt], [mask]
+        negative, negative_mask = self._prompts.encode_negative(negative_prompt)
+        return [prompt, negative], [mask, negative_mask]
 
     def _set_timesteps(self, scheduler: Any, num_steps: int) -> None:
         scheduler.set_timesteps(num_steps, device=self.device)
@@ -211,9 +212,8 @@ class SprintDenoiser(SanaDenoiser):
         job.latents = result.prev_sample / sigma if job.step + 1 < job.num_steps else job.denoised
 
     def _encode_prompts(self, request: ImageInput, scale: float) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        instruction = self._defaults["complex_human_instruction"]
-        prompt, mask = self.pipeline.encode_prompt(request.prompt, complex_human_instruction=instruction)
-        return [prompt[0]], [mask[0]]
+        prompt, mask = self._prompts.encode(request.prompt)
+        return [prompt], [mask]
 
     def _set_timesteps(self, scheduler: Any, num_steps: int) -> None:
         """The pipeline's time for the second of two steps was tuned. Other numbers of steps are spaced evenly."""
@@ -243,6 +243,7 @@ def resize_and_crop(image: torch.Tensor, width: int, height: int) -> torch.Tenso
 
 class Sana(TransformerNetwork):
     def create_denoiser(self, pipeline: Any, setting: StageContext) -> SanaDenoiser:
+        fuse(pipeline)
         return (SprintDenoiser if type(pipeline).__name__ == SPRINT else SanaDenoiser)(pipeline)
 
     @staticmethod
@@ -256,7 +257,7 @@ class Sana(TransformerNetwork):
             tokens * hidden_size * ELEMENTS_PER_TOKEN_AND_CHANNEL
             + pixels * channels[0] * ELEMENTS_PER_PIXEL_AND_CHANNEL
         )
-        graphs = _MAX_GRAPH_TOKENS * hidden_size * ELEMENTS_PER_TOKEN_AND_CHANNEL
+        graphs = _MAX_BATCH_TOKENS * hidden_size * ELEMENTS_PER_TOKEN_AND_CHANNEL
         return pipeline_footprint(
             folder, dtype, options, working_elements=working, graph_elements=graphs, most_streams=16
         )

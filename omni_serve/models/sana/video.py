@@ -1,6 +1,6 @@
 """SANA-Video's denoiser, which gives the frames of diffusers' two pipelines for it: from text, and from a picture."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from omni_serve.checkpoints import read_json
 from omni_serve.engines.batch.network import Output
 from omni_serve.engines.diffusion.network import PayloadQueue
 from omni_serve.errors import StartupError
+from omni_serve.models.image.denoiser import ImageDenoiser
 from omni_serve.models.image.loading import pipeline_footprint, send_heartbeats
 from omni_serve.models.image.network import TransformerNetwork
 from omni_serve.models.image.videos import video_output
@@ -45,7 +46,6 @@ class SanaVideoDenoiser(SanaDenoiser):
     max_batch_tokens = 64 * 1024
     """One guided video of the default size and length."""
     bins: ClassVar = {30: ASPECT_RATIO_480_BIN}
-    input_layers = ()
 
     def __init__(self, pipeline: Any) -> None:
         super().__init__(pipeline)
@@ -69,6 +69,12 @@ class SanaVideoDenoiser(SanaDenoiser):
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         return self.run_transformer(*inputs).float()
+
+    def compiled_modules(self) -> Iterable[torch.nn.Module]:
+        return self.pipeline.transformer.transformer_blocks
+
+    def run_examples(self) -> None:
+        ImageDenoiser.run_examples(self)
 
     def compile_examples(self) -> list[list[ImageInput]]:
         """Videos from text and from a picture, guided and not."""

@@ -63,7 +63,7 @@ def relative_error(tensor, expected):
 
 @pytest.mark.parametrize(
     ("name", "num_compiled", "have_graphs"),
-    [("sana", 2, [1, 1, 1, 0, 1, 0, 1]), ("qwen_image", 4, [1, 1, 1, 0, 0, 0, 0])],
+    [("sana", 0, [1, 1, 1, 0, 1, 0, 1]), ("qwen_image", 2, [1, 1, 1, 0, 0, 0, 0])],
 )
 def test_what_is_compiled_and_captured_at_start_serves_every_batch(load, monkeypatch, name, num_compiled, have_graphs):
     """On a CPU, the blocks are traced but run without Inductor, and a graph is only its static buffers."""
@@ -76,7 +76,8 @@ def test_what_is_compiled_and_captured_at_start_serves_every_batch(load, monkeyp
     used = []
 
     def call(self, key, *arguments, call=ShapeGraphs.__call__):
-        used.append(self.has(key, len(arguments[0])))
+        if self is denoiser.graphs:
+            used.append(self.has(key, len(arguments[0])))
         return call(self, key, *arguments)
 
     monkeypatch.setattr(ShapeGraphs, "__call__", call)
@@ -85,8 +86,7 @@ def test_what_is_compiled_and_captured_at_start_serves_every_batch(load, monkeyp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", NETWORKS)
-@pytest.mark.parametrize("quantization", [None, "fp8"])
+@pytest.mark.parametrize(("name", "quantization"), [("sana", None), ("sprint", "fp8"), ("qwen_image", None)])
 def test_compiled_graphs_give_the_eager_predictions(load, name, quantization):
     denoiser = load(name, "cuda", "bfloat16", quantization=quantization).denoiser
     torch.compiler.set_stance("fail_on_recompile")

@@ -2,6 +2,7 @@
 
 import json
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -134,7 +135,8 @@ def test_bfloat16_is_the_pipelines_bfloat16(tmp_path, network, write):
     served = load(network, write(tmp_path), "bfloat16")
     fields = {"prompt": "A fox", "width": 96, "height": 64, "num_inference_steps": 3}
     (pixels,) = draw(served, ImageInput(seed=1, **fields))
-    expected = served.denoiser.pipeline(generator=torch.Generator().manual_seed(1), **fields).images[0]
+    stock = diffusers.DiffusionPipeline.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    expected = stock(generator=torch.Generator().manual_seed(1), **fields).images[0]
     assert difference(pixels, np.asarray(expected)) <= MOST_DIFFERENCE
 
 
