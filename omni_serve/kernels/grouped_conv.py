@@ -5,21 +5,31 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-_BLOCK_ROWS = 64
+from omni_serve.kernels.prefix import TILE_ROWS, Prefixes
 
 
 def grouped_conv_mish(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, spans: torch.Tensor, left: int
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    spans: torch.Tensor,
+    left: int,
+    prefixes: Prefixes | None = None,
 ) -> torch.Tensor:
     """`x` is [rows, channels], and `weight` is [groups, taps, inputs, outputs]. Every tensor is contiguous.
 
     A row's first tap is `left` rows before it. It takes the rows outside its span as zeros: see `span_attention`.
     """
-    return (grouped_conv_mish_kernel if x.is_cuda else grouped_conv_mish_ref)(x, weight, bias, spans, left)
+    return (grouped_conv_mish_kernel if x.is_cuda else grouped_conv_mish_ref)(x, weight, bias, spans, left, prefixes)
 
 
 def grouped_conv_mish_ref(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, spans: torch.Tensor, left: int
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    spans: torch.Tensor,
+    left: int,
+    prefixes: Prefixes | None = None,
 ) -> torch.Tensor:
     groups, taps, width, _ = weight.shape
     padded = F.pad(x.float(), (0, 0, left, taps - 1 - left))
@@ -27,27 +37,41 @@ def grouped_conv_mish_ref(
     for tap in range(taps):
         is_inside = (spans[:, :1] <= tap - left) & (tap - left < spans[:, 1:])
         inputs = torch.where(is_inside, padded[tap : tap + len(x)], 0)
+        if prefixes is not None:
+            origin, length, _ = prefixes.tiles.repeat_interleave(TILE_ROWS, 0).unbind(1)
+            back = spans[:, 0] - (tap - left)
+            is_cached = (back > 0) & (back <= length)
+            inputs[is_cached] = prefixes.cache[(origin + length - back)[is_cached]].float()
         y.baddbmm_(inputs.unflatten(1, (groups, width)).transpose(0, 1), weight[:, tap].float())
+    if prefixes is not None:
+        prefixes.save(x)
     return F.mish(y.transpose(0, 1).flatten(1) + bias).to(x.dtype)
 
 
 def grouped_conv_mish_kernel(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, spans: torch.Tensor, left: int
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    spans: torch.Tensor,
+    left: int,
+    prefixes: Prefixes | None = None,
 ) -> torch.Tensor:
     groups, taps, width, _ = weight.shape
     y = torch.empty_like(x)
-    _grouped_conv_mish[triton.cdiv(len(x), _BLOCK_ROWS), groups](
+    _grouped_conv_mish[triton.cdiv(len(x), TILE_ROWS), groups](
         x_ptr=x,
         weight_ptr=weight,
         bias_ptr=bias,
         spans_ptr=spans,
+        cache_ptr=prefixes and prefixes.cache,
+        tiles_ptr=prefixes and prefixes.tiles,
         y_ptr=y,
         rows=len(x),
         GROUPS=groups,
         WIDTH=width,
         TAPS=taps,
         LEFT=left,
-        BLOCK_M=_BLOCK_ROWS,
+        BLOCK_M=TILE_ROWS,
         BLOCK_W=max(16, triton.next_power_of_2(width)),
         num_warps=4,
         num_stages=1 if x.dtype == torch.float32 else 3,
@@ -57,7 +81,7 @@ def grouped_conv_mish_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def _grouped_conv_mish(
-    x_ptr, weight_ptr, bias_ptr, spans_ptr, y_ptr, rows,
+    x_ptr, weight_ptr, bias_ptr, spans_ptr, cache_ptr, tiles_ptr, y_ptr, rows,
     GROUPS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, LEFT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_W: tl.constexpr,
 ):  # fmt: skip
@@ -67,14 +91,30 @@ def _grouped_conv_mish(
     input_lane = tl.arange(0, BLOCK_W)[:, None]
     start = tl.load(spans_ptr + 2 * row, row < rows, 0)
     stop = tl.load(spans_ptr + 2 * row + 1, row < rows, 0)
-    offsets = row * (GROUPS * WIDTH) + group * WIDTH + lane
+    CHANNELS: tl.constexpr = GROUPS * WIDTH
+    TAP: tl.constexpr = WIDTH * WIDTH
+    is_weight = (input_lane < WIDTH) & (lane < WIDTH)
+    column = group * WIDTH + lane
+    offsets = row * CHANNELS + column
     weight_ptr += (group * TAPS * WIDTH + input_lane) * WIDTH + lane
     y = tl.zeros((BLOCK_M, BLOCK_W), tl.float32)
+    if cache_ptr is not None:
+        length = tl.load(tiles_ptr + 3 * tl.program_id(0) + 1)
+        prefix_stop = tl.load(tiles_ptr + 3 * tl.program_id(0)) + length
+        destination = tl.load(tiles_ptr + 3 * tl.program_id(0) + 2)
+        if destination >= 0:
+            saved_ptr = cache_ptr + (destination + tl.arange(0, BLOCK_M)[:, None]) * CHANNELS + column
+            tl.store(saved_ptr, tl.load(x_ptr + offsets, lane < WIDTH), lane < WIDTH)
+        # Only a sequence's first rows reach back into its prefix. A loop of its own keeps both loops' loads wide.
+        for cached_tap in range(tl.where(length > 0, LEFT + tl.max(start), 0)):
+            back = start - (cached_tap - LEFT)
+            is_cached = (back > 0) & (back <= length) & (lane < WIDTH)
+            cached = tl.load(cache_ptr + (prefix_stop - back) * CHANNELS + column, is_cached, 0.0)
+            y = tl.dot(cached, tl.load(weight_ptr + cached_tap * TAP, is_weight, 0.0), y, input_precision="ieee")
     for tap in range(TAPS):
         shift = tap - LEFT
-        x = tl.load(x_ptr + offsets + shift * (GROUPS * WIDTH), (start <= shift) & (shift < stop) & (lane < WIDTH), 0.0)
-        weight = tl.load(weight_ptr + tap * (WIDTH * WIDTH), (input_lane < WIDTH) & (lane < WIDTH), 0.0)
-        y = tl.dot(x, weight, y, input_precision="ieee")
+        x = tl.load(x_ptr + offsets + shift * CHANNELS, (start <= shift) & (shift < stop) & (lane < WIDTH), 0.0)
+        y = tl.dot(x, tl.load(weight_ptr + tap * TAP, is_weight, 0.0), y, input_precision="ieee")
     y += tl.load(bias_ptr + group * WIDTH + lane, lane < WIDTH, 0.0).to(tl.float32)
     # tanh(softplus(y)) is n / (n + 2), where n = e^y (e^y + 2). In float32 that is 1 long before e^y overflows.
     exp = tl.exp(tl.minimum(y, 20.0))

@@ -8,6 +8,7 @@ one sees, as in `span_attention`. So a sequence may take up several rows. On a G
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from omni_serve.kernels.adaptive_norm import adaptive_norm
 from omni_serve.kernels.first_head_rotary import rotate_first_head
 from omni_serve.kernels.grouped_conv import grouped_conv_mish
+from omni_serve.kernels.prefix import Prefixes
 from omni_serve.kernels.span_attention import span_attention
 from omni_serve.kernels.support import accelerated
 from omni_serve.layers.weights import Weights
@@ -101,11 +103,11 @@ class ConvPositionEmbedding:
             weight = conv.take("weight", dim, dim // self.GROUPS, self.KERNEL_SIZE).unflatten(0, (self.GROUPS, -1))
             self._convs.append((weight.permute(0, 3, 2, 1).contiguous(), conv.take("bias", dim)))
 
-    def __call__(self, x: torch.Tensor, spans: torch.Tensor) -> torch.Tensor:
-        """A frame's span is its sequence, without any padding."""
+    def __call__(self, x: torch.Tensor, spans: torch.Tensor, prefixes: Sequence[Prefixes] = ()) -> torch.Tensor:
+        """A frame's span is its sequence, without any padding. `prefixes`, if any, are each convolution's."""
         y = x.flatten(0, 1)
-        for weight, bias in self._convs:
-            y = grouped_conv_mish(y, weight, bias, spans.flatten(0, 1), self._left)
+        for (weight, bias), cached in zip_longest(self._convs, prefixes):
+            y = grouped_conv_mish(y, weight, bias, spans.flatten(0, 1), self._left, cached)
         return y.view_as(x)
 
 
@@ -119,10 +121,12 @@ class DitBlock:
         self._ff_in = Dense(weights / "ff.ff.0.0", outputs=shape.ff_dim, inputs=shape.dim)
         self._ff_out = Dense(weights / "ff.ff.2", outputs=shape.dim, inputs=shape.ff_dim)
 
-    def attend(self, x: torch.Tensor, rotations: torch.Tensor, spans: torch.Tensor) -> torch.Tensor:
+    def attend(
+        self, x: torch.Tensor, rotations: torch.Tensor, spans: torch.Tensor, prefixes: Prefixes | None
+    ) -> torch.Tensor:
         qkv = self._to_qkv(x.flatten(0, 1)).unflatten(1, (3, self._heads, -1))
         rotate_first_head(qkv, rotations)
-        return self._to_out(span_attention(qkv, spans.flatten(0, 1))).view_as(x)
+        return self._to_out(span_attention(qkv, spans.flatten(0, 1), prefixes)).view_as(x)
 
     def feed_forward(self, x: torch.Tensor) -> torch.Tensor:
         return self._ff_out(self._ff_in.with_gelu(x))
@@ -145,10 +149,12 @@ class DitBackbone:
         modulation: torch.Tensor,
         positions: torch.Tensor,
         spans: torch.Tensor | Sequence[torch.Tensor],
+        prefixes: Sequence[Prefixes] = (),
     ) -> torch.Tensor:
         """The velocity, [batch, frames, mel_dim]. It overwrites `x`.
 
-        `positions`, [batch, frames], count from each sequence's start. `spans` may be given for each block.
+        `positions`, [batch, frames], count from each sequence's start. `spans` may be given for each block, and
+        `prefixes`, if any, are.
         """
         angles = positions.reshape(-1, 1) * self._inv_freq
         rotations = torch.stack([angles.cos(), angles.sin()], 2)
@@ -157,7 +163,8 @@ class DitBackbone:
         update = None
         for number, (block, seen) in enumerate(zip(self._blocks, block_spans, strict=True)):
             index = number * _BLOCK_MODULATIONS
-            update = block.attend(adaptive_norm(x, update, modulation, index, _NORM_EPS), rotations, seen.contiguous())
+            normed = adaptive_norm(x, update, modulation, index, _NORM_EPS)
+            update = block.attend(normed, rotations, seen.contiguous(), prefixes[number] if prefixes else None)
             update = block.feed_forward(adaptive_norm(x, update, modulation, index + 3, _NORM_EPS))
         return self._proj_out(adaptive_norm(x, update, modulation, len(self._blocks) * _BLOCK_MODULATIONS, _NORM_EPS))
 

@@ -30,6 +30,7 @@ from omni_serve.kernels.lstm import lstm_kernel
 from omni_serve.kernels.nucleus import sample_nucleus_kernel
 from omni_serve.kernels.paged_attention import PagedBatch, paged_attention_kernel, split_counters
 from omni_serve.kernels.penalties import Restrictions, restrict_logits
+from omni_serve.kernels.prefix import Prefixes
 from omni_serve.kernels.rotary import Rotary, rotary_kernel
 from omni_serve.kernels.sampling import sample
 from omni_serve.kernels.scaled_norm import modulated_norm, rms_norm
@@ -47,8 +48,11 @@ def empty(*shape, dtype=torch.bfloat16):
 
 def launch_dit():
     spans = empty(128, 2, dtype=torch.int32)
-    span_attention_kernel(empty(128, 3, 16, 64), spans)
-    grouped_conv_mish_kernel(empty(128, 768), empty(16, 31, 48, 48), empty(768), spans, 15)
+    tiles = empty(2, 3, dtype=torch.int32)
+    span_attention_kernel(empty(128, 3, 16, 64), spans, Prefixes(empty(256, 2048), tiles))
+    grouped_conv_mish_kernel(
+        empty(128, 768), empty(16, 31, 48, 48), empty(768), spans, 30, Prefixes(empty(256, 768), tiles)
+    )
     rotate_first_head(empty(128, 3, 16, 64), empty(128, 32, 2).float())
     adaptive_norm(empty(2, 64, 768), empty(2, 64, 768), empty(2, 8, 768), 3, 1e-6)
 

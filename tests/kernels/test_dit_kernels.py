@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from omni_serve.kernels.adaptive_norm import adaptive_norm_kernel, adaptive_norm_ref
 from omni_serve.kernels.first_head_rotary import rotate_first_head_kernel, rotate_first_head_ref
 from omni_serve.kernels.grouped_conv import grouped_conv_mish_kernel, grouped_conv_mish_ref
-from omni_serve.kernels.span_attention import TILE_ROWS, span_attention_kernel, span_attention_ref
+from omni_serve.kernels.prefix import TILE_ROWS, Prefixes
+from omni_serve.kernels.span_attention import span_attention_kernel, span_attention_ref
 from omni_serve.layers.dit import Dense
 
 
@@ -41,6 +42,25 @@ def test_grouped_conv_mish(backend, width, left):
     weight = backend.noise(2, 31, width, width, scale=0.1)
     y = grouped_conv_mish_kernel(backend.cast(x), backend.cast(weight), backend.cast(bias), spans, left)
     backend.assert_close(y, grouped_conv_mish_ref(x, weight, bias, spans, left))
+
+
+@pytest.mark.parametrize("kind", ["attention", "convolution"])
+def test_a_sequence_gives_the_same_after_its_saved_prefix(backend, kind):
+    weight, bias = backend.cast(backend.noise(2, 31, 64, 64, scale=0.1)), backend.cast(backend.noise(128))
+    x = backend.cast(backend.noise(4 * TILE_ROWS, 3, 1, 64))
+    cache = backend.cast(backend.noise(200, 128))
+
+    def run(x, spans, tiles):
+        prefixes = Prefixes(cache, torch.tensor(tiles, dtype=torch.int32, device=backend.device))
+        if kind == "attention":
+            return span_attention_kernel(x, spans, prefixes)
+        return grouped_conv_mish_kernel(x[:, 1:].flatten(1).contiguous(), weight, bias, spans, 30, prefixes)
+
+    spans = spans_of([len(x)], 50, 9, backend.device)
+    whole = run(x, spans, [(0, 0, 7), (0, 0, 71), (0, 0, -1), (0, 0, -1)])
+    assert torch.equal(cache[7:135], x[:128, 1:].flatten(1))
+    spans[:, 0] += 128
+    backend.assert_close(run(x[128:], spans[128:], [(7, 128, -1)] * 2), whole[128:].float())
 
 
 @pytest.mark.parametrize("index", [0, 3])

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from omni_serve.engines.graphs import CudaGraphRunner
-from omni_serve.kernels.span_attention import TILE_ROWS
+from omni_serve.kernels.prefix import TILE_ROWS
 
 BATCH_FRAMES = 6144
 """The most frames in one pass, over all its jobs. No job may be longer."""

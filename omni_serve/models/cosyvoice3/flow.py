@@ -1,15 +1,17 @@
 """The flow stage: turns a stream's codes into a mel spectrogram, a few chunks at a time.
 
-Each job solves for the whole segment so far, the reference clip included, and sends on only the new frames. Caching
-keys and values would spare that, but for every layer, step and side of the guidance: 90 MB for each second of a stream.
+Each job solves for the whole segment so far, and sends on only the new frames. Keys and values take 90 MB for each
+second, over all layers, steps and sides of the guidance. So only reference clips, which streams share, are cached.
 
 A frame attends only to its own chunk and earlier ones, so the mel does not depend on where the jobs end. In a `raw`
 request, the last job attends to everything instead, as in the official implementation.
 """
 
+import hashlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -27,10 +29,11 @@ from omni_serve.layers.dit import guided_working_bytes
 from omni_serve.layers.flow_matching import EulerSchedule, download_mel
 from omni_serve.layers.weights import Weights
 from omni_serve.models.cosyvoice3.chunks import Chunker
+from omni_serve.models.cosyvoice3.clip_cache import CachedClip, ClipCache
 from omni_serve.models.cosyvoice3.config import FlowConfig, ModelConfig
 from omni_serve.models.cosyvoice3.fields import FlowPrompt, Mel
 from omni_serve.models.cosyvoice3.noise import flow_noise
-from omni_serve.models.cosyvoice3.velocity import NUM_CONDITIONS, Conditions, Velocity
+from omni_serve.models.cosyvoice3.velocity import NUM_CONDITIONS, Conditions, Velocity, cache_widths
 from omni_serve.pipeline.measurement import Footprint
 from omni_serve.pipeline.messages import Codes
 from omni_serve.pipeline.payload import Payload
@@ -38,6 +41,9 @@ from omni_serve.pipeline.stage import StageContext
 
 _NUM_STEPS = 10
 _USUAL_JOB_FRAMES = 1536
+_CACHED_FRAMES_PER_STREAM = 2
+"""The cache of clips grows with the stage's concurrency, to 20 s at 512 streams."""
+_UNCACHED = np.array([0, 0, -1], np.int32)
 
 
 class CodeStream:
@@ -50,6 +56,13 @@ class CodeStream:
         self.prompt: FlowPrompt
         self._chunker: Chunker | None = None
         self.num_done = 0
+
+    @cached_property
+    def clip_key(self) -> bytes:
+        digest = hashlib.sha256()
+        for array in (self.prompt.reference_codes, self.prompt.reference_mel, self.prompt.speaker_embedding):
+            digest.update(array.tobytes())
+        return digest.digest()
 
     def feed(self, payload: Payload) -> None:
         if self._chunker is None:
@@ -84,9 +97,12 @@ class CodeStream:
 @dataclass(kw_only=True, eq=False)
 class MelJob(Job):
     mel: torch.Tensor
-    """[padded frames, mel bins]: the solver's state."""
+    """[padded frames, mel bins]: the solver's state, without the frames that the cache has."""
     conditions: torch.Tensor
     layout: NDArray[np.int32]
+    clip_tiles: NDArray[np.int32]
+    """See `Velocity`."""
+    clip: CachedClip | None
     new_frames: slice
 
 
@@ -102,12 +118,20 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
         self._dtype = weights.dtype
         self._schedule = EulerSchedule.cosine(_NUM_STEPS)
         self._conditions = Conditions(weights, config.flow)
-        self._velocity = Velocity(weights / "decoder.estimator", config.flow, self._schedule)
+        cached_frames = _CACHED_FRAMES_PER_STREAM * setting.max_concurrency
+        self._clips = ClipCache(cached_frames)
+        self._velocity = Velocity(weights / "decoder.estimator", config.flow, self._schedule, cached_frames)
         weights.finish()
         self._noise = flow_noise(config).to(weights.device)
         mel = torch.zeros(TILE_ROWS, self._config.output_size)
         layout = torch.from_numpy(frame_layout(np.array([1]))[0])
-        padding = [mel, mel.repeat(1, NUM_CONDITIONS).to(self._dtype), layout, torch.tensor(0)]
+        padding = [
+            mel,
+            mel.repeat(1, NUM_CONDITIONS).to(self._dtype),
+            layout,
+            torch.from_numpy(_UNCACHED),
+            torch.tensor(0),
+        ]
         self._graphs = packed_graphs.PackedGraphs(self._velocity, [row.to(self._device) for row in padding])
 
     def open_stream(self, slot: int) -> CodeStream:
@@ -122,26 +146,47 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
             to_device(prompt.speaker_embedding, self._device),
         )
         ratio = self._config.token_mel_ratio
-        new_frames = slice(
-            len(prompt.reference_mel) + ratio * stream.num_done, len(prompt.reference_mel) + ratio * stop
-        )
+        first_new = len(prompt.reference_mel) + ratio * stream.num_done
+        length = len(prompt.reference_mel) + ratio * stop
         stream.num_done = stop
-        length = new_frames.stop
-        padded = packed_graphs.padded_length(length)
         chunk = self._config.decoder.estimator.static_chunk_size if attends_in_chunks else length
         visible_frames = np.minimum((np.arange(length) // chunk + 1) * chunk, length)
-        return MelJob(
+
+        clip = self._find_clip(stream) if attends_in_chunks else None
+        skipped = len(clip.frames) if clip and clip.is_filled else 0
+        padded = packed_graphs.padded_length(length)
+        clip_tiles = np.tile(_UNCACHED, ((padded - skipped) // TILE_ROWS, 1))
+        if clip and clip.is_filled:
+            clip_tiles[:, :2] = clip.frames.start, skipped
+        elif clip:
+            clip_tiles[: len(clip.frames) // TILE_ROWS, 2] = clip.frames[::TILE_ROWS]
+        job = MelJob(
             num_steps=_NUM_STEPS,
-            num_tokens=2 * padded,
-            mel=self._noise[:padded].clone(),
-            conditions=tiled(F.pad(conditions[:length], (0, 0, 0, padded - length)).to(self._dtype)),
-            layout=frame_layout(visible_frames),
-            new_frames=new_frames,
+            num_tokens=2 * (padded - skipped),
+            mel=self._noise[skipped:padded].clone(),
+            conditions=tiled(F.pad(conditions[skipped:length], (0, 0, 0, padded - length)).to(self._dtype)),
+            layout=frame_layout(visible_frames[skipped:] - skipped),
+            clip_tiles=clip_tiles,
+            clip=clip,
+            new_frames=slice(first_new - skipped, length - skipped),
         )
+        if clip:
+            clip.jobs.add(job)
+        return job
+
+    def _find_clip(self, stream: CodeStream) -> CachedClip | None:
+        """The whole tiles within the clip's chunks that look ahead to none of the generated codes."""
+        config = self._config
+        chunks = (len(stream.prompt.reference_codes) - config.pre_lookahead_len) // config.chunk_codes
+        length = chunks * config.decoder.estimator.static_chunk_size // TILE_ROWS * TILE_ROWS
+        return self._clips.find(stream.clip_key, length) if length > 0 else None
 
     def predict(self, jobs: Sequence[MelJob]) -> list[torch.Tensor]:
         return self._graphs(
-            [(tiled(job.mel), job.conditions, job.layout, np.full(len(job.layout), job.step)) for job in jobs]
+            [
+                (tiled(job.mel), job.conditions, job.layout, job.clip_tiles, np.full(len(job.layout), job.step))
+                for job in jobs
+            ]
         )
 
     def advance(self, job: MelJob, prediction: torch.Tensor) -> None:
@@ -149,6 +194,8 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
 
     def decode(self, stream: CodeStream, job: MelJob) -> Output:
         mel = download_mel(job.mel[job.new_frames])
+        if job.clip:
+            job.clip.is_filled = True
         return Output(Mel(mel).pack(), seconds=len(mel) * self._frame_seconds)
 
 
@@ -170,6 +217,7 @@ class Flow(DiffusionNetwork):
         modulations = 2 * frames // TILE_ROWS * (6 * dit.depth + 2) * dit.dim * itemsize
         graph_inputs = 2 * frames * frame + modulations
         activations = guided_working_bytes(dit.dim, dit.ff_mult * dit.dim, itemsize, [(1, frames)])
+        cache = _CACHED_FRAMES_PER_STREAM * 2 * _NUM_STEPS * sum(cache_widths(config)) * itemsize
         return Footprint(
-            fixed=weights.nbytes - tabulated + graph_inputs + activations, per_stream=_USUAL_JOB_FRAMES * frame
+            fixed=weights.nbytes - tabulated + graph_inputs + activations, per_stream=_USUAL_JOB_FRAMES * frame + cache
         )

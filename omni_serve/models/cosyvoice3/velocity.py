@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
+from omni_serve.kernels.prefix import Prefixes
 from omni_serve.layers.dit import ConvPositionEmbedding, Dense, DitBackbone, DitShape, Modulation, embed_times
 from omni_serve.layers.flow_matching import EulerSchedule, guided
 from omni_serve.layers.weights import Weights
@@ -48,8 +49,14 @@ def _conv(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Te
     return F.linear(x.unfold(0, weight.shape[2], 1).flatten(1), weight.flatten(1), bias)
 
 
+def cache_widths(config: FlowConfig) -> list[int]:
+    """What is kept of a clip's frame in one pass: the two convolutions' inputs, and each block's keys and values."""
+    dit = config.decoder.estimator
+    return [dit.dim] * 2 + [2 * dit.heads * dit.dim_head] * dit.depth
+
+
 class Velocity:
-    def __init__(self, weights: Weights, config: FlowConfig, schedule: EulerSchedule) -> None:
+    def __init__(self, weights: Weights, config: FlowConfig, schedule: EulerSchedule, cached_frames: int) -> None:
         dit = config.decoder.estimator
         mel_dim = config.output_size
         shape = DitShape(
@@ -68,18 +75,34 @@ class Velocity:
         convs = [weights / "input_embed.conv_pos_embed" / name for name in ("conv1.0", "conv2.0")]
         self._conv_pos_embed = ConvPositionEmbedding(convs, dit.dim, causal=True)
         self._backbone = DitBackbone(weights, shape)
+        self._cached_frames = cached_frames
+        # The frames of each side of the guidance, for each step. The spare row gives an empty cache an address.
+        rows = 2 * len(schedule.step_sizes) * cached_frames + 1
+        self._caches = [self._modulations.new_empty(rows, width) for width in cache_widths(config)]
 
     def __call__(
-        self, mel: torch.Tensor, conditions: torch.Tensor, layout: torch.Tensor, steps: torch.Tensor
+        self,
+        mel: torch.Tensor,
+        conditions: torch.Tensor,
+        layout: torch.Tensor,
+        clips: torch.Tensor,
+        steps: torch.Tensor,
     ) -> torch.Tensor:
         """[tiles, frames, mel bins] in float32, for the jobs of a `frame_layout`.
 
-        Each job runs twice: with its conditions, and with zeros for them.
+        Each job runs twice: with its conditions, and with zeros for them. `clips` are the `Prefixes.tiles` in
+        frames of the cache, whatever the step and the side.
         """
         conditions = torch.cat([conditions, torch.zeros_like(conditions)])
         x = self._proj(torch.cat([mel.to(conditions.dtype).repeat(2, 1, 1), conditions], 2))
         spans = layout[..., :2].repeat(2, 1, 1)
-        x = x + self._conv_pos_embed(x, spans)
-        velocities = self._backbone(x, self._modulations[steps.repeat(2)], -spans[..., 0], spans)
+        first_rows = (torch.cat([2 * steps, 2 * steps + 1]) * self._cached_frames).int()
+        origins, lengths, destinations = clips.repeat(2, 1).unbind(1)
+        destinations = torch.where(destinations < 0, -1, first_rows + destinations)
+        tiles = torch.stack([first_rows + origins, lengths, destinations], 1)
+        prefixes = [Prefixes(cache, tiles) for cache in self._caches]
+        x = x + self._conv_pos_embed(x, spans, prefixes[:2])
+        positions = lengths[:, None] - spans[..., 0]
+        velocities = self._backbone(x, self._modulations[steps.repeat(2)], positions, spans, prefixes[2:])
         conditional, unconditional = velocities.chunk(2)
         return guided(conditional, unconditional, self._guidance)

@@ -8,8 +8,10 @@ import pytest
 import torch
 from torchaudio.functional import resample
 
+from omni_serve.engines.diffusion.network import Job
 from omni_serve.layers.mel import whisper_mel
 from omni_serve.models.cosyvoice3.chunks import Chunker
+from omni_serve.models.cosyvoice3.clip_cache import ClipCache
 from omni_serve.models.cosyvoice3.config import ModelConfig
 from omni_serve.models.cosyvoice3.fields import FlowPrompt, Mel
 from omni_serve.models.cosyvoice3.flow import Flow
@@ -27,8 +29,8 @@ def folder(tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp("cosyvoice3"))
 
 
-def build(network, folder, dtype="float32"):
-    return network(StageContext(folder, "cpu", dtype, max_concurrency=4, max_batch=1024))
+def build(network, folder, dtype="float32", streams=4):
+    return network(StageContext(folder, "cpu", dtype, max_concurrency=streams, max_batch=1024))
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +81,49 @@ def test_the_flow_gives_the_official_chunked_mel_wherever_its_jobs_end(reference
     ]
     for output in outputs:
         np.testing.assert_allclose(joined(output, Mel)[::5, ::3], ORACLE["mel"], atol=2e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_cached_clip_spares_its_frames_and_changes_nothing(folder, flow, monkeypatch, device):
+    def stream(voice, num_codes, seed, raw=False):
+        prompt = FlowPrompt(
+            reference_codes=np.random.default_rng(voice).integers(3, 28, (num_codes, 1)),
+            reference_mel=noise(f"clip {voice}", (2 * num_codes, 80)).numpy(),
+            speaker_embedding=ORACLE["speaker_embedding"],
+            is_raw=raw,
+            is_streamed=False,
+        )
+        return [prompt.pack(), Codes(np.random.default_rng(seed).integers(3, 28, (10, 1))).pack()]
+
+    caching = Flow(StageContext(folder, device, "float32", max_concurrency=96, max_batch=8))  # Three tiles of clips.
+    predict = caching.denoiser.predict
+    tiles = []
+
+    def count_and_predict(jobs):
+        tiles.extend(len(job.layout) for job in jobs if job.step == 0)
+        return predict(jobs)
+
+    monkeypatch.setattr(caching.denoiser, "predict", count_and_predict)
+    for streams, expected in [
+        ([stream(1, 77, 10), stream(1, 77, 11), stream(2, 78, 12)], [3, 3, 3]),
+        # The third chunk of the clip of 77 codes looks ahead to a generated one.
+        ([stream(1, 77, 13), stream(2, 78, 14), stream(2, 78, 14, raw=True), stream(3, 53, 15)], [2, 1, 3, 2]),
+        ([stream(3, 53, 16)], [2]),
+        ([stream(3, 53, 17), stream(2, 78, 18)], [1, 1]),
+    ]:
+        tiles.clear()
+        for cached, plain in zip(run(caching, *streams), run(flow, *streams), strict=True):
+            np.testing.assert_allclose(joined(cached, Mel), joined(plain, Mel), atol=2e-5)
+        assert tiles == expected
+
+
+def test_a_clip_whose_first_job_was_cancelled_is_filled_by_the_next():
+    cache = ClipCache(64)
+    job = Job(num_steps=1, num_tokens=1)
+    cache.find(b"a", 64).jobs.add(job)
+    assert cache.find(b"a", 64) is None
+    del job
+    assert not cache.find(b"a", 64).is_filled
 
 
 @pytest.mark.parametrize("piece", [1, 5, 12])
