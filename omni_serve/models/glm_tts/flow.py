@@ -59,6 +59,8 @@ class CodeStream:
         """The next one to make, if the stream has blocks."""
         self.settled_states: torch.Tensor | None = None
         """[steps, frames, mel bins]."""
+        self.modulations: torch.Tensor | None = None
+        """Its speaker's, from its first job on."""
         self.sent_samples = 0
         self._is_closed = False
         self._is_done = False
@@ -136,7 +138,7 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
         length = count_frames(len(codes))
         padded = packed_graphs.padded_length(length)
         reference_mel = to_device(prompt.reference_mel, self._device)
-        embedded = self._embed_codes(to_device(codes, self._device), length)
+        embedded = self._embed_codes(codes, length)
         conditions = torch.cat([F.pad(reference_mel, (0, 0, 0, length - len(reference_mel))), embedded], 1)
         visible = np.full(length, length)
         if prompt.block_sizes:
@@ -149,6 +151,8 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
             settled_frames = stream.settled_states.shape[1]
             states[:-1, :settled_frames] = stream.settled_states
             stream.settled_states = None
+        if stream.modulations is None:
+            stream.modulations = self._velocity.modulations(to_device(prompt.speaker_embedding, self._device))
         return MelJob(
             num_steps=_NUM_STEPS,
             num_tokens=2 * padded,
@@ -156,7 +160,7 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
             settled_frames=settled_frames,
             conditions=tiled(F.pad(conditions.to(self._dtype), (0, 0, 0, padded - length))),
             layout=frame_layout(visible),
-            modulations=self._velocity.modulations(to_device(prompt.speaker_embedding, self._device)),
+            modulations=stream.modulations,
             speech_frames=slice(len(reference_mel), length),
             block=block,
         )
@@ -216,6 +220,7 @@ class Flow(DiffusionNetwork):
         frames = packed_graphs.BATCH_FRAMES
         graph_inputs = 2 * frames * frame + 5 * frames // TILE_ROWS * modulation
         activations = guided_working_bytes(shape.dim, shape.ff_dim, itemsize, [(1, frames)])
+        activations += 12 * MAX_FRAMES * code_dim * float32  # Those of the codes' embedding.
         job = _USUAL_JOB_FRAMES * (frame + _NUM_STEPS * MEL_BINS * float32) + _NUM_STEPS * modulation
         return Footprint(fixed=weights + graph_inputs + activations, per_stream=job)
 

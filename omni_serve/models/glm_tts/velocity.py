@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 
+from omni_serve.engines.graphs import CudaGraphRunner
 from omni_serve.errors import StartupError
 from omni_serve.layers.dit import ConvPositionEmbedding, Dense, DitBackbone, DitShape, Modulation, embed_times
 from omni_serve.layers.flow_matching import EulerSchedule, guided
@@ -14,6 +17,7 @@ from omni_serve.models.glm_tts.config import FRAMES_PER_CODE, MAX_FRAMES, MEL_BI
 _GUIDANCE = 0.7
 _CONVNEXT_BLOCKS = 4
 _CONVNEXT_TAPS = 7
+EMBEDDING_GRAPH_FRAMES = (256, 384, 512, 640, 768, 1024, 1536, 2048, 3072, MAX_FRAMES)
 
 
 def read_dit_shape(estimator: Weights) -> DitShape:
@@ -37,13 +41,14 @@ class _ConvNeXtV2Block:
         self._beta = weights.take("grn.beta", 1, 1, 2 * dim).flatten()
         self._pwconv2 = Dense(weights / "pwconv2", outputs=dim, inputs=2 * dim)
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, is_real: torch.Tensor) -> torch.Tensor:
+        x = x * is_real
         # Not `conv1d`, for which cuDNN would make a new plan for each new number of frames.
         windows = F.pad(x, (0, 0, _CONVNEXT_TAPS // 2, _CONVNEXT_TAPS // 2)).unfold(0, _CONVNEXT_TAPS, 1)
         y = (windows * self._dwconv_weight).sum(2) + self._dwconv_bias
         y = F.gelu(self._pwconv1(F.layer_norm(y, y.shape[1:], *self._norm, eps=1e-6)))
         # Global response normalisation: each channel's norm over all frames, relative to the others'.
-        response = torch.linalg.vector_norm(y, dim=0)
+        response = torch.linalg.vector_norm(y * is_real, dim=0)
         y = torch.addcmul(self._beta, y, 1 + self._gamma * response / (response.mean() + 1e-6))
         return x + self._pwconv2(y)
 
@@ -62,14 +67,19 @@ class CodeEmbedding:
         self._text_blocks = [
             _ConvNeXtV2Block(weights / "text_blocks" / index, dim) for index in range(_CONVNEXT_BLOCKS)
         ]
+        padding = [torch.tensor(-1, device=weights.device)]
+        self._graphs = CudaGraphRunner(self._embed, padding, MAX_FRAMES, sizes=EMBEDDING_GRAPH_FRAMES)
 
-    def __call__(self, codes: torch.Tensor, num_frames: int) -> torch.Tensor:
-        x = (
-            self._text_embed[codes].repeat_interleave(FRAMES_PER_CODE, dim=0)[:num_frames]
-            + self._positions[:num_frames]
-        )
+    def __call__(self, codes: NDArray[np.int64], num_frames: int) -> torch.Tensor:
+        """[frames, dim], valid until the next call."""
+        return self._graphs(codes.repeat(FRAMES_PER_CODE)[:num_frames])
+
+    def _embed(self, codes: torch.Tensor) -> torch.Tensor:
+        """`codes` has one for each frame, and then -1 as padding."""
+        is_real = codes[:, None] >= 0
+        x = self._text_embed[codes] + self._positions[: len(codes)]
         for block in self._text_blocks:
-            x = block(x)
+            x = block(x, is_real)
         return x
 
 

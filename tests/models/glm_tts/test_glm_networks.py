@@ -180,3 +180,9 @@ def test_bfloat16_is_close_to_float32(folder, reference, flow, vocoder):
     # bfloat16's eight bits are worth about 50 dB, of which each layer takes a little.
     assert signal_to_noise(joined(rounded_mel, MelSpan), joined(mel, MelSpan)) > 35
     assert signal_to_noise(joined(rounded_audio) / 32767, joined(audio) / 32767) > 30
+
+
+def test_a_graphs_padding_does_not_reach_the_codes_embedding(flow):
+    embed = flow.denoiser._embed_codes._embed
+    codes = torch.arange(20)
+    torch.testing.assert_close(embed(torch.cat([codes, torch.full([9], -1)]))[:20], embed(codes))
