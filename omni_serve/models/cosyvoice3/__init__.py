@@ -38,5 +38,5 @@ FAMILY = ModelFamily(
     fetch=lambda source: source.fetch(*_FILES),
     description="Speech in a cloned voice, in nine languages, with instructions for dialect, emotion and pace.",
     licence="Apache-2.0",
-    published=(PublishedModel("FunAudioLLM/Fun-CosyVoice3-0.5B-2512", memory_gib=4.3),),
+    published=(PublishedModel("FunAudioLLM/Fun-CosyVoice3-0.5B-2512", memory_gib=3.8),),
 )

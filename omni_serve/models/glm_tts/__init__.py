@@ -27,5 +27,5 @@ FAMILY = ModelFamily(
     fetch=files.fetch,
     description="Speech in a cloned voice, in Chinese and English.",
     licence="MIT",
-    published=(PublishedModel("zai-org/GLM-TTS", memory_gib=7.9),),
+    published=(PublishedModel("zai-org/GLM-TTS", memory_gib=7.7),),
 )

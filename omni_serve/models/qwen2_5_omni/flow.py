@@ -177,8 +177,5 @@ class Flow(DiffusionNetwork):
         raw_frames = MAX_CODES * config.repeats + longest_window(config)
         batches = [(_MAX_BATCH_WINDOWS, longest_window(config)), (1, raw_frames)]
         activations = guided_working_bytes(config.hidden_size, config.ff_mult * config.hidden_size, itemsize, batches)
-        more_masks = 2 * raw_frames**2 * (2 * itemsize + 2)  # There are three, where that counts one.
         solver_state = 6 * longest_window(config) * config.mel_dim * torch.float32.itemsize
-        return Footprint(
-            fixed=weights.nbytes - tabulated + code_table + activations + more_masks, per_stream=solver_state
-        )
+        return Footprint(fixed=weights.nbytes - tabulated + code_table + activations, per_stream=solver_state)
