@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from omni_serve.errors import StartupError
 from omni_serve.kernels.causal_conv import Conv, ConvOutputs, causal_conv
+from omni_serve.layers.channels_last import conv1d
 from omni_serve.layers.hift import ShortStft, SourceFusion, load_normed_conv, to_spectrum
 from omni_serve.layers.hift_config import HiftConfig, IstftConfig, PitchPredictorConfig
 from omni_serve.layers.streaming import as_upsampler
@@ -145,10 +146,27 @@ class _PackedConv:
         return causal_conv(self._conv, rows.masked(x).roll(-self._shift, 0), self._no_history, rows.frames, residual)
 
 
+class _Tf32Conv:
+    """A centred `_PackedConv` on cuDNN, for float32, which the fused kernel does not take."""
+
+    def __init__(self, conv: Conv) -> None:
+        self._conv = conv
+
+    def __call__(self, x: torch.Tensor, rows: _Rows, residual: torch.Tensor | None = None) -> ConvOutputs:
+        conv = self._conv
+        y = conv1d(rows.masked(x)[None], conv.weight, conv.dilation)[0].add_(conv.bias)
+        if residual is not None:
+            y += residual
+        if conv.snake is None:
+            return y, y
+        a, b = conv.snake
+        return y, torch.addcmul(y, b, (a * y).sin_().square_())
+
+
 class _Level:
     """An upsampler, and the fusion of the source at its rate."""
 
-    def __init__(self, weights: Weights, config: HiftConfig, level: int) -> None:
+    def __init__(self, weights: Weights, config: HiftConfig, level: int, tf32: bool) -> None:
         self.rate = config.upsample_rates[level]
         self.is_last = level == len(config.upsample_rates) - 1
         self._channels = config.channels(level)
@@ -167,7 +185,7 @@ class _Level:
         source_down = weights / "source_downs" / level
         weight = source_down.take_float32("weight", self._channels, config.istft_params.n_fft + 2, self._source_taps)
         self._source_down = (weight.flatten(1), source_down.take_float32("bias", self._channels))
-        self._fusion = SourceFusion(weights, config, level, _PackedConv)
+        self._fusion = SourceFusion(weights, config, level, _Tf32Conv if tf32 else _PackedConv)
 
     def __call__(self, x: torch.Tensor, source_stft: torch.Tensor, before: _Rows, after: _Rows) -> torch.Tensor:
         x = self._upsampler(F.leaky_relu(x, self._slope), before)[0].view(-1, self._channels)
@@ -182,7 +200,9 @@ class _Level:
 class Hift:
     """All but the pitch predictor. It fits a CUDA graph."""
 
-    def __init__(self, weights: Weights, config: HiftConfig) -> None:
+    def __init__(self, weights: Weights, config: HiftConfig, *, allow_tf32: bool = False) -> None:
+        """With `allow_tf32`, float32 ResBlocks run on cuDNN. It plans anew for each length, so keep the lengths few."""
+        tf32 = allow_tf32 and weights.dtype == torch.float32
         self._dtype = weights.dtype
         self._n_fft = config.istft_params.n_fft
         self._hop = config.istft_params.hop_len
@@ -191,7 +211,7 @@ class Hift:
         conv_pre = replace(weights, dtype=torch.float32) / "conv_pre"
         self._conv_pre = _PackedConv(load_normed_conv(conv_pre, MEL_BINS, config.base_channels, taps=7))
         levels = range(len(config.upsample_rates))
-        self._levels = [_Level(weights, config, level) for level in levels]
+        self._levels = [_Level(weights, config, level, tf32) for level in levels]
         conv_post = load_normed_conv(weights / "conv_post", config.channels(levels[-1]), self._n_fft + 2, taps=7)
         self._conv_post = _PackedConv(replace(conv_post, dtype=torch.float32))
 

@@ -17,6 +17,9 @@ from omni_serve.kernels.alias_free_snake import AliasFreeSnake, alias_free_snake
 from omni_serve.kernels.causal_conv import Conv, causal_conv, residual_unit
 from omni_serve.kernels.centred_conv import centred_conv_kernel
 from omni_serve.kernels.conv_glu import conv_glu
+from omni_serve.kernels.centred_snake import CentredSnake, centred_snake_kernel
+from omni_serve.kernels.chunk_attention import CachePlaces, chunk_attention
+from omni_serve.kernels.conv_windows import conv_windows
 from omni_serve.kernels.depthwise_conv import depthwise_conv
 from omni_serve.kernels.experts import Experts
 from omni_serve.kernels.first_head_rotary import rotate_first_head
@@ -115,6 +118,13 @@ def launch_all():
     snake = AliasFreeSnake(empty(12, 96).float(), empty(2, 96).float(), empty(12, 96).float())
     for dtype in (torch.bfloat16, torch.float32):
         alias_free_snake(snake, empty(4 * 480, 96, dtype=dtype), empty(3, 11, 96, dtype=dtype), frames)
+    centred_snake_kernel(
+        CentredSnake(empty(12).float(), empty(2, 24).float(), empty(24).float()), empty(1, 9, 24).float()
+    )
+    places = CachePlaces(indices, empty(2, 54).long(), empty(2, 960).bool())
+    chunk_attention(empty(2, 2, 54, 3, 8, 64), empty(4, 64), empty(3, 960, 2, 2, 8, 64), places)
+    history = empty(2, 2, 2, 512)
+    conv_windows(empty(2, 512), empty(2, 2, 54, 512), history, history, indices)
     lstm_kernel(empty(4, 2048), empty(2048, 512), empty(3, 2, 512).float(), frames)
     window_attention(empty(4, 16, 64), empty(4, 2048), empty(3, 71, 2048), frames)
     modulated_norm(empty(2, 1024, 2240), *empty(2, 2, 2240).chunk(2, 1), 1e-6)

@@ -14,4 +14,4 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(architecture):
         command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert len(set(result.stdout.split())) == 30
+    assert len(set(result.stdout.split())) == 34

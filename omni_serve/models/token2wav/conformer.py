@@ -65,7 +65,8 @@ class _Layer:
         cache = torch.cat([cache, qkv[1:]], 2)
         k, v = cache
         by_distance = ((q + self._bias_v) @ self._distance_keys).gather(2, distance_index.expand(self._heads, -1, -1))
-        attended = F.scaled_dot_product_attention(q + self._bias_u, k, v, by_distance)
+        # Without a batch dimension, PyTorch would not use a fused kernel.
+        attended = F.scaled_dot_product_attention((q + self._bias_u)[None], k[None], v[None], by_distance[None])[0]
         x = x + self._out(attended.transpose(0, 1).flatten(1))
         return x + self._w_2(F.silu(self._w_1(self._norm_ff(x)))), cache
 

@@ -89,9 +89,12 @@ class CodeStream:
 
 @dataclass(kw_only=True, eq=False)
 class ChunkJob(Job):
+    """Its one step is the whole solver, which is too short to be worth interrupting."""
+
+    num_steps: int = 1
     stream: CodeStream
     mel: torch.Tensor
-    """[padded frames, mel bins]: the solver's state."""
+    """[padded frames, mel bins]: the noise, and then the result."""
     conditions: torch.Tensor
     length: int
     rows: NDArray[np.int64]
@@ -135,7 +138,7 @@ class MelDenoiser(Denoiser[CodeStream, Job]):
             torch.tensor(0),
         ]
         largest = min(_MAX_JOBS, setting.max_concurrency)
-        self._graphs = CudaGraphRunner(self._velocity, [row.to(self._device) for row in padding], largest)
+        self._graphs = CudaGraphRunner(self._solve, [row.to(self._device) for row in padding], largest)
 
     def open_stream(self, slot: int) -> CodeStream:
         return CodeStream(slot)
@@ -178,11 +181,10 @@ class MelDenoiser(Denoiser[CodeStream, Job]):
         is_visible[rows] = True
         stream.rows = np.concatenate([rows, stream.rows])
         return ChunkJob(
-            num_steps=_NUM_STEPS,
             num_tokens=2 * padded,
             batch_key=None if clip_mel is None else stream,  # A clip runs alone.
             stream=stream,
-            mel=noise.clone(),
+            mel=noise,
             conditions=F.pad(conditions, (0, 0, 0, padded - length)),
             length=length,
             rows=np.pad(rows, (0, padded - length), constant_values=SPARE_ROW),
@@ -200,16 +202,31 @@ class MelDenoiser(Denoiser[CodeStream, Job]):
         places = [
             np.stack([job.rows for job in chunks]),
             np.stack([job.is_visible for job in chunks]),
-            np.array([job.stream.slot * _NUM_STEPS + job.step for job in chunks]),
+            np.array([job.stream.slot * _NUM_STEPS for job in chunks]),
             np.array([job.stream.num_chunks % 2 for job in chunks]),
         ]
         if chunks[0].stream.num_chunks:
             return list(self._graphs(mel, conditions, *places).clone())
-        return list(self._velocity(mel, conditions, *(to_device(array, self._device) for array in places)))
+        return list(self._solve(mel, conditions, *(to_device(array, self._device) for array in places)))
+
+    def _solve(
+        self,
+        mel: torch.Tensor,
+        conditions: torch.Tensor,
+        rows: torch.Tensor,
+        is_visible: torch.Tensor,
+        first_entries: torch.Tensor,
+        parity: torch.Tensor,
+    ) -> torch.Tensor:
+        is_real = first_entries != self._velocity.spare_entry
+        for step, size in enumerate(self._schedule.step_sizes):
+            entries = first_entries.add(is_real, alpha=step)
+            mel = mel.add(self._velocity(mel, conditions, rows, is_visible, entries, parity), alpha=size)
+        return mel
 
     def advance(self, job: Job, prediction: torch.Tensor) -> None:
         if isinstance(job, ChunkJob):
-            job.mel.add_(prediction, alpha=self._schedule.step_sizes[job.step])
+            job.mel = prediction
 
     def decode(self, stream: CodeStream, job: Job) -> Output:
         assert stream.voice is not None

@@ -10,10 +10,12 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from omni_serve.layers.dit import Dense, modulated_norm
+from omni_serve.kernels.adaptive_norm import adaptive_norm
+from omni_serve.kernels.chunk_attention import CachePlaces, chunk_attention
+from omni_serve.kernels.conv_windows import conv_windows
+from omni_serve.layers.dit import Dense
 from omni_serve.layers.flow_matching import EulerSchedule, guided
 from omni_serve.layers.weights import Weights
-from omni_serve.models.token2wav.blocks import LayerNorm, UnpaddedConv
 from omni_serve.models.token2wav.config import MEL_BINS, DecoderConfig, DitConfig
 
 CACHE_ROWS = 960
@@ -23,8 +25,9 @@ SPARE_ROW = CACHE_ROWS - 1
 NUM_CONDITIONS = 3
 """The conformer's output, the speaker and the reference mel, each as wide as a mel."""
 _CONV_HISTORY = 2
+_NORM_EPS = 1e-6
 _BLOCK_MODULATIONS = 9
-"""A shift, a scale and a gate for each of the attention, the feed-forward network and the convolutions."""
+"""A shift, a scale and a gate for each of the attention, the convolutions and the feed-forward network."""
 
 
 def cache_elements(config: DitConfig) -> int:
@@ -46,9 +49,16 @@ def _tabulate_modulations(weights: Weights, config: DitConfig, times: torch.Tens
     parts = [
         Dense(weights / name / "adaLN_modulation.1", outputs=size * dim, inputs=dim)(x) for name, size in sizes.items()
     ]
+    for part in parts[:-1]:  # The checkpoint has the convolutions' last, though they run second.
+        part[:, 3 * dim :] = part[:, 3 * dim :].roll(3 * dim, 1)
     table = torch.cat(parts, 1).unflatten(1, (-1, dim))
     table[:, 1::3] += 1
     return table
+
+
+def _load_conv(weights: Weights, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weight and the bias of a product with `conv_windows`."""
+    return weights.take("weight", dim, dim, _CONV_HISTORY + 1).mT.flatten(1), weights.take("bias", dim)
 
 
 class _Block:
@@ -61,33 +71,28 @@ class _Block:
         attn = weights / "attn"
         self._heads = config.num_heads
         self._qkv = Dense(attn / "to_q", attn / "to_k", attn / "to_v", outputs=inner_dim, inputs=dim)
-        self._q_norm = LayerNorm(attn / "q_norm", config.head_dim)
-        self._k_norm = LayerNorm(attn / "k_norm", config.head_dim)
+        names = ("q_norm.weight", "q_norm.bias", "k_norm.weight", "k_norm.bias")
+        self._qk_norms = torch.stack([attn.take(name, config.head_dim) for name in names])
         self._proj = Dense(attn / "proj", outputs=dim, inputs=inner_dim)
-        self._conv1 = UnpaddedConv(weights / "conv.block.1", dim, _CONV_HISTORY + 1)
-        self._conv_norm = LayerNorm(weights / "conv.block.3", dim)
-        self._conv2 = UnpaddedConv(weights / "conv.block.6", dim, _CONV_HISTORY + 1)
+        self._conv1 = _load_conv(weights / "conv.block.1", dim)
+        self._conv_norm = torch.stack([weights.take(f"conv.block.3.{name}", dim) for name in ("weight", "bias")])
+        self._conv2 = _load_conv(weights / "conv.block.6", dim)
         self._fc1 = Dense(weights / "mlp.fc1", outputs=ff_dim, inputs=dim)
         self._fc2 = Dense(weights / "mlp.fc2", outputs=dim, inputs=ff_dim)
 
-    def attend(
-        self, x: torch.Tensor, cache: torch.Tensor, entries: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor
-    ) -> torch.Tensor:
-        q, k, v = self._qkv(x).unflatten(3, (3, self._heads, -1)).unbind(3)
-        cache[entries[:, None], rows] = torch.stack([self._k_norm(k), v], 1).permute(0, 3, 1, 2, 4, 5)
-        # The two sides count as heads of one job.
-        k, v = cache[entries].flatten(3, 4).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(self._q_norm(q).transpose(2, 3).flatten(1, 2), k, v, bias)
-        return self._proj(attended.unflatten(1, (2, -1)).transpose(2, 3).flatten(3))
+    def attend(self, x: torch.Tensor, cache: torch.Tensor, places: CachePlaces) -> torch.Tensor:
+        qkv = self._qkv(x).unflatten(3, (3, self._heads, -1))
+        return self._proj(chunk_attention(qkv, self._qk_norms, cache, places))
 
-    def convolve(self, x: torch.Tensor, history: torch.Tensor, tail: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Also returns the next history, which the index `tail` picks from the history and the chunk together."""
-        first = torch.cat([history[:, 0], x], 2)
-        second = torch.cat([history[:, 1], F.mish(self._conv_norm(self._conv1(first)))], 2)
-        return self._conv2(second), torch.stack([first.gather(2, tail), second.gather(2, tail)], 1)
+    def convolve(
+        self, x: torch.Tensor, history: torch.Tensor, next_history: torch.Tensor, lengths: torch.Tensor
+    ) -> torch.Tensor:
+        """This fills `next_history`."""
+        x = F.linear(conv_windows(None, x, history[:, 0], next_history[:, 0], lengths), *self._conv1)
+        return F.linear(conv_windows(self._conv_norm, x, history[:, 1], next_history[:, 1], lengths), *self._conv2)
 
     def feed_forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._fc2(F.gelu(self._fc1(x), approximate="tanh"))
+        return self._fc2(self._fc1.with_gelu(x))
 
 
 class Velocity:
@@ -130,25 +135,23 @@ class Velocity:
         mel = mel.to(conditions.dtype)
         sides = [torch.cat([mel, conditions], 2), F.pad(mel, (0, conditions.shape[2]))]
         x = self._in_proj(torch.stack(sides, 1))
-        bias = torch.zeros_like(is_visible, dtype=x.dtype).masked_fill_(~is_visible, -torch.inf)[:, None, None]
-        lengths = (rows != SPARE_ROW).sum(1, keepdim=True)
-        tail = (lengths + torch.arange(_CONV_HISTORY, device=x.device))[:, None, :, None].expand(-1, 2, -1, x.shape[3])
+        places = CachePlaces(entries, rows, is_visible)
+        lengths = (rows != SPARE_ROW).sum(1)
         histories = self._histories[entries, parity]
-        modulations = self._modulations[entries % self._num_steps].transpose(0, 1)[:, :, None, None]
-        *block_modulations, (shift_out, scale_out) = modulations.split(_BLOCK_MODULATIONS)
+        next_histories = torch.empty_like(histories)
+        modulation = self._modulations[entries % self._num_steps]
 
-        next_histories = []
-        for index, (block, modulation) in enumerate(zip(self._blocks, block_modulations, strict=True)):
-            shift_msa, scale_msa, gate_msa, shift_mlp, scale_mlp, gate_mlp = modulation[:6]
-            shift_conv, scale_conv, gate_conv = modulation[6:]
-            attended = block.attend(
-                modulated_norm(x, shift_msa, scale_msa), self._caches[:, index], entries, rows, bias
-            )
-            x = torch.addcmul(x, gate_msa, attended)
-            convolved, history = block.convolve(modulated_norm(x, shift_conv, scale_conv), histories[:, index], tail)
-            next_histories.append(history)
-            x = torch.addcmul(x, gate_conv, convolved)
-            x = torch.addcmul(x, gate_mlp, block.feed_forward(modulated_norm(x, shift_mlp, scale_mlp)))
-        self._histories[entries, 1 - parity] = torch.stack(next_histories, 1)
-        velocity = self._linear(modulated_norm(x, shift_out, scale_out))
+        def add_and_norm(update: torch.Tensor | None, index: int) -> torch.Tensor:
+            update = None if update is None else update.flatten(1, 2)
+            return adaptive_norm(x.flatten(1, 2), update, modulation, index, _NORM_EPS).view_as(x)
+
+        update = None
+        for number, block in enumerate(self._blocks):
+            index = number * _BLOCK_MODULATIONS
+            update = block.attend(add_and_norm(update, index), self._caches[:, number], places)
+            normed = add_and_norm(update, index + 3)
+            update = block.convolve(normed, histories[:, number], next_histories[:, number], lengths)
+            update = block.feed_forward(add_and_norm(update, index + 6))
+        self._histories[entries, 1 - parity] = next_histories
+        velocity = self._linear(add_and_norm(update, len(self._blocks) * _BLOCK_MODULATIONS))
         return guided(velocity[:, 0], velocity[:, 1], self._guidance)

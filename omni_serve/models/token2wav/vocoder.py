@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from omni_serve.engines.batch.network import Outcome, Output, Running
-from omni_serve.engines.graphs import CudaGraphRunner, Download, side_stream
+from omni_serve.engines.graphs import CudaGraphRunner, Download, batch_sizes, side_stream
 from omni_serve.errors import GenerationError
 from omni_serve.layers.packed_hift import FRAME_SAMPLES, GAP_FRAMES, Hift, Pitch, hift_bytes, read_hift_config
 from omni_serve.layers.weights import Weights
@@ -27,8 +27,9 @@ from omni_serve.pipeline.stage import StageContext
 
 _OVERLAP_FRAMES = 8
 _MAX_BATCH = 4
-"""In float32, each chunk of a batch takes 0.12 GiB."""
-_GRAPH_FRAMES = GAP_FRAMES + _MAX_BATCH * (_OVERLAP_FRAMES + MAX_CHUNK_FRAMES + GAP_FRAMES)
+_ROW_FRAMES = GAP_FRAMES + _OVERLAP_FRAMES + MAX_CHUNK_FRAMES + GAP_FRAMES
+"""Each chunk has this many frames of the batch, so that cuDNN and the graphs see few shapes."""
+_GRAPH_FRAMES = _MAX_BATCH * _ROW_FRAMES
 _FADE_IN, _FADE_OUT = np.hamming(2 * _OVERLAP_FRAMES * FRAME_SAMPLES).reshape(2, _OVERLAP_FRAMES, FRAME_SAMPLES)
 
 
@@ -71,11 +72,15 @@ class Vocoder:
         self._cuda_stream = side_stream(setting.device)
         with self._cuda_stream():
             self._pitch = Pitch(weights / "f0_predictor", config)
-            self._hift = Hift(weights, config)
+            self._hift = Hift(weights, config, allow_tf32=True)
             weights.finish()
             # The last three are a frame's position in its chunk and in its stream, and whether its source is given.
             gap = [torch.zeros(MEL_BINS), torch.zeros(FRAME_SAMPLES), torch.tensor([-1, 0, 0])]
-            self._graphs = CudaGraphRunner(self._decode, [row.to(weights.device) for row in gap], _GRAPH_FRAMES)
+            padding = [frame.to(weights.device).repeat(_ROW_FRAMES, 1) for frame in gap]
+            if padding[0].is_cuda:  # cuDNN sets itself up on first use, which it cannot do during a capture.
+                for size in batch_sizes(_MAX_BATCH):
+                    self._decode(*(row.repeat(size, 1, 1) for row in padding))
+            self._graphs = CudaGraphRunner(self._decode, padding, _MAX_BATCH)
 
     @staticmethod
     def footprint(folder: Path, dtype: str) -> Footprint:
@@ -88,38 +93,36 @@ class Vocoder:
         return self._thread.submit(self._run, [(stream, stream.chunks.popleft()) for stream, _ in work])
 
     def _decode(self, mel: torch.Tensor, given_source: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-        """[frames, 2, samples]: the audio and its source."""
-        positions, stream_positions, has_source = table.unbind(1)
+        """[chunks, frames, 2, samples]: the audio and its source."""
+        mel = mel.flatten(0, 1)
+        positions, stream_positions, has_source = table.flatten(0, 1).unbind(1)
         pitch = self._pitch(mel, positions >= 0)
         summed = pitch.double().cumsum(0) / MEL_RATE
         gap_before = torch.arange(len(mel), device=mel.device) - positions - 1
         cycles = (summed - summed[gap_before]) % 1  # The official phase starts anew in each chunk.
         source = self._hift.source(pitch, cycles.float(), positions, noise_rows=stream_positions)
-        source = torch.where(has_source[:, None] > 0, given_source, source)
-        return torch.stack([self._hift.decode(mel, source, positions), source], 1)
+        source = torch.where(has_source[:, None] > 0, given_source.flatten(0, 1), source)
+        return torch.stack([self._hift.decode(mel, source, positions), source], 1).unflatten(0, (-1, _ROW_FRAMES))
 
     def _run(self, work: list[tuple[MelStream, MelChunk]]) -> list[Outcome]:
-        frames = GAP_FRAMES + sum(len(stream.mel) + len(chunk.mel) + GAP_FRAMES for stream, chunk in work)
-        mel = np.zeros((frames, MEL_BINS), np.float32)
-        source = np.zeros((frames, FRAME_SAMPLES), np.float32)
-        table = np.tile([-1, 0, 0], (frames, 1))
+        mel = np.zeros((len(work), _ROW_FRAMES, MEL_BINS), np.float32)
+        source = np.zeros((len(work), _ROW_FRAMES, FRAME_SAMPLES), np.float32)
+        table = np.tile([-1, 0, 0], (len(work), _ROW_FRAMES, 1))
         spans = []
-        start = GAP_FRAMES
-        for stream, chunk in work:
+        for row, (stream, chunk) in enumerate(work):
             positions = np.arange(len(stream.mel) + len(chunk.mel))
-            span = slice(start, start + len(positions))
+            span = row, slice(GAP_FRAMES, GAP_FRAMES + len(positions))
             mel[span] = np.concatenate([stream.mel, chunk.mel])
             source[span][: len(stream.source)] = stream.source
             table[span] = np.stack([positions, stream.frames_sent + positions, positions < len(stream.source)], 1)
             spans.append(span)
-            start = span.stop + GAP_FRAMES
         try:
             with self._cuda_stream():
                 decoded = Download(self._graphs(mel, source, table)).result()
         except Exception as error:  # The engine logs it, and fails only the requests of this batch.
             return [error] * len(work)
         return [
-            self._join(stream, chunk, decoded[span, 0], decoded[span, 1])
+            self._join(stream, chunk, decoded[span][:, 0], decoded[span][:, 1])
             for (stream, chunk), span in zip(work, spans, strict=True)
         ]
 
