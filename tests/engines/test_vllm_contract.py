@@ -161,6 +161,7 @@ CONTRACT = {
         "embed_input_ids(input_ids, multimodal_embeddings, is_multimodal=)",
         "get_mrope_input_positions(input_tokens, mm_features)",
         "set_aux_hidden_state_layers(layers)",
+        "_clear_deepstack_input_embeds(num_tokens)",
     ],
     "vllm.model_executor.models.qwen3_omni_moe_thinker.Qwen3OmniMoeThinkerProcessingInfo": [
         "get_mm_max_tokens_per_item(seq_len, mm_counts)"

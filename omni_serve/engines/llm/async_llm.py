@@ -54,7 +54,8 @@ class StockLlm:
         self._servings: dict[str, OpenAIServingChat] = {}  # By the name that their replies give as `model`.
         self._reasoning_parser = arguments.get("reasoning_parser", "")
         cudagraph_config: dict[str, Any] = {"cudagraph_mode": "FULL_DECODE_ONLY"}
-        if arguments.pop("text_only", False):  # Without a media encoder, a short prefill can be a CUDA graph too.
+        text_only = arguments.pop("text_only", False)
+        if arguments.pop("prefill_graphs", text_only):
             cudagraph_config = {"cudagraph_mode": "FULL", "prefill_cudagraph_capture_token_sizes": batch_sizes(512)}
         defaults = common_arguments(stage, cudagraph_config, Checkpoint(str(context.folder)).config()) | {
             "model": str(context.folder),

@@ -55,7 +55,11 @@ class TextNetwork(Protocol):
     def __init__(self, stage: TextStage) -> None: ...
 
     def engine_arguments(self) -> dict[str, Any]:
-        """The AsyncEngineArgs that this model needs, and optionally `tool_parser`, `content_format` and `text_only`."""
+        """The AsyncEngineArgs that this model needs, and optionally `tool_parser`, `content_format` and `text_only`.
+
+        A short prefill runs as a CUDA graph if the model is `text_only`. One that takes media can ask for that with
+        `prefill_graphs`, if its `forward` launches the same kernels whether or not a step has any.
+        """
 
     async def warm_up(self, llm: Llm) -> None:
         """Called once on a GPU, where vLLM compiles a kernel when a step first needs it, and all requests wait."""

@@ -100,6 +100,13 @@ class Qwen3Thinker(_Thinker, Qwen3OmniMoeThinkerForConditionalGeneration):
         max_tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self.step_rows = torch.zeros(max_tokens, self.config.text_config.hidden_size)
 
+    def embed_input_ids(
+        self, input_ids: torch.Tensor, multimodal_embeddings: Any = None, **kwargs: Any
+    ) -> torch.Tensor:
+        """vLLM's `forward` clears a picture's DeepStack features after their step, but not from within a CUDA graph."""
+        self._clear_deepstack_input_embeds(getattr(self, "deepstack_input_embeds_num_tokens", 0))
+        return super().embed_input_ids(input_ids, multimodal_embeddings, **kwargs)
+
     def forward(self, input_ids: Any, positions: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         hidden, (layer,) = super().forward(input_ids, positions, *args, **kwargs)
         self.step_rows[: len(layer)] = layer

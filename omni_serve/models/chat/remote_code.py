@@ -74,4 +74,5 @@ class RemoteCodeWriter(Writer):
             "model_class_overrides": {_ARCHITECTURE: self._model_class},
             "content_format": "openai",
             "skip_mm_profiling": True,
+            "prefill_graphs": True,
         }

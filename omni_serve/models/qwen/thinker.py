@@ -32,4 +32,5 @@ def thinker_arguments(architecture: str, subclass: str, patch_side: int) -> dict
         # An image then takes at most 1,280 positions, which bounds the vision tower's memory.
         "mm_processor_kwargs": {"max_pixels": 1280 * patch_side**2},
         "skip_mm_profiling": True,
+        "prefill_graphs": True,
     }
