@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from omni_serve.engines.ar.code_table import CodeTableNetwork
 from omni_serve.engines.ar.network import Attend, SamplingBatch
 from omni_serve.engines.ar.request import FrameLimits, FrameRequest, StreamedText
-from omni_serve.kernels.linear import Linear
+from omni_serve.kernels.linear import Linear, linear_ref
 from omni_serve.kernels.penalties import Restrictions
 from omni_serve.layers.code_predictor import CodePredictor
 from omni_serve.layers.decoder import DecoderLayer, biased_linear
@@ -24,14 +24,17 @@ from omni_serve.pipeline.payload import Payload
 
 
 class Projection:
-    """A two-layer MLP from a text model's hidden size to the talker's."""
+    """A two-layer MLP from a text model's hidden size to the talker's.
+
+    It runs on cuBLAS, because it sees any number of rows, and our kernels would compile anew while others are speaking.
+    """
 
     def __init__(self, weights: Weights, inputs: int, inner: int, outputs: int) -> None:
         self._linear_fc1 = biased_linear(weights / "linear_fc1", inner, inputs)
         self._linear_fc2 = biased_linear(weights / "linear_fc2", outputs, inner)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._linear_fc2(F.silu(self._linear_fc1(x)))
+        return linear_ref(self._linear_fc2, F.silu(linear_ref(self._linear_fc1, x, None)), None)
 
 
 class BaseTalker(CodeTableNetwork):
