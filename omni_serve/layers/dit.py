@@ -172,8 +172,3 @@ class DitBackbone:
 def guided_working_bytes(dim: int, ff_dim: int, itemsize: int, batches: Sequence[tuple[int, int]]) -> int:
     """The activations of batches, as (jobs, frames), that run on both sides of a guidance."""
     return sum(2 * jobs * frames for jobs, frames in batches) * (8 * dim + 2 * ff_dim) * itemsize
-
-
-def modulated_norm(x: torch.Tensor, shift: torch.Tensor, scale: torch.Tensor, eps: float = _NORM_EPS) -> torch.Tensor:
-    """Adaptive layer norm. `scale` has 1 added already."""
-    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=eps), scale)
