@@ -16,9 +16,9 @@ from omni_serve.kernels.adaptive_norm import adaptive_norm
 from omni_serve.kernels.alias_free_snake import AliasFreeSnake, alias_free_snake
 from omni_serve.kernels.causal_conv import Conv, causal_conv, residual_unit
 from omni_serve.kernels.centred_conv import centred_conv_kernel
-from omni_serve.kernels.conv_glu import conv_glu
 from omni_serve.kernels.centred_snake import CentredSnake, centred_snake_kernel
 from omni_serve.kernels.chunk_attention import CachePlaces, chunk_attention
+from omni_serve.kernels.conv_glu import conv_glu
 from omni_serve.kernels.conv_windows import conv_windows
 from omni_serve.kernels.depthwise_conv import depthwise_conv
 from omni_serve.kernels.experts import Experts
