@@ -220,6 +220,9 @@ CONTRACT = {
     # Whisper.
     "vllm.distributed.tensor_model_parallel_all_gather": ["(input_)"],
     "vllm.model_executor.models.whisper.WhisperForConditionalGeneration": ["(vllm_config=, prefix=)", "config model"],
+    "vllm.model_executor.models.whisper.WhisperDummyInputsBuilder": ["get_dummy_text"],
+    "vllm.model_executor.models.whisper.WhisperMultiModalProcessor": ["_call_hf_processor(hf_data, hf_kwargs)"],
+    "vllm.model_executor.models.whisper.WhisperProcessingInfo": ["get_feature_extractor()"],
     "vllm.v1.worker.gpu.model_states.encoder_decoder.EncoderDecoderModelState": [
         "model max_num_reqs",
         "add_request(req_index, new_req_data)",

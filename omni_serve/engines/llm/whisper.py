@@ -5,17 +5,25 @@ queries are kept as it runs, so timing needs no second pass, and a prompt is tim
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from cachetools import LRUCache
+from transformers import BatchFeature
 
+from omni_serve.engines.llm.whisper_features import log_mel
+from omni_serve.engines.vllm_compat.multimodal import MULTIMODAL_REGISTRY
 from omni_serve.engines.vllm_compat.whisper import (
     EncoderDecoderModelState,
+    WhisperDummyInputsBuilder,
     WhisperForConditionalGeneration,
+    WhisperMultiModalProcessor,
+    WhisperProcessingInfo,
     tensor_model_parallel_all_gather,
 )
 
@@ -24,6 +32,16 @@ _SPARE_RECORDS = 32
 _MEDIAN_FRAMES = 7
 
 
+class Processor(WhisperMultiModalProcessor):
+    def _call_hf_processor(self, hf_data: Mapping[str, Any], hf_kwargs: Mapping[str, object]) -> BatchFeature:
+        extractor = self.info.get_feature_extractor()
+        if extractor.dither or extractor.padding_value:  # Its padding is then not silent.
+            return super()._call_hf_processor(hf_data, hf_kwargs)
+        features = torch.stack([log_mel(np.asarray(clip, np.float32), extractor) for clip in hf_data["audio"]])
+        return BatchFeature({"input_features": features.to(self.info.ctx.model_config.dtype)})
+
+
+@MULTIMODAL_REGISTRY.register_processor(Processor, info=WhisperProcessingInfo, dummy_inputs=WhisperDummyInputsBuilder)
 class AlignedWhisper(WhisperForConditionalGeneration):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
