@@ -265,3 +265,10 @@ def servers(tiny, tmp_path_factory):
 
     with ExitStack() as stack:
         yield get
+
+
+@pytest.fixture
+def dit_kernels_without_data(monkeypatch):
+    """For the meta device. These two kernels' references read their spans on the host, which the kernels do not."""
+    monkeypatch.setattr("omni_serve.layers.dit.span_attention", lambda qkv, *_: qkv[:, 0].flatten(1))
+    monkeypatch.setattr("omni_serve.layers.dit.grouped_conv_mish", lambda x, *_: x)

@@ -77,6 +77,10 @@ def compile_kernels(
     return graph
 
 
+def _as_tensor(argument: torch.Tensor | NDArray[Any]) -> torch.Tensor:
+    return argument if isinstance(argument, torch.Tensor) else torch.from_numpy(argument.copy())
+
+
 class CudaGraphRunner:
     """A function of tensors that share their first dimension, captured once for each batch size.
 
@@ -95,10 +99,10 @@ class CudaGraphRunner:
         """`sizes`, which rise to `largest`, replace the usual `batch_sizes`."""
         self._function = function
         self._inputs = [row.expand(largest, *row.shape).clone() for row in padding]
-        self._host_padding = [x.cpu().numpy().copy() if x.dtype != torch.bfloat16 else None for x in self._inputs]
         self._sizes = list(sizes or batch_sizes(largest)) if padding[0].is_cuda else []
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
         if self._sizes:
+            self._host_padding = [x.cpu().numpy() if x.dtype != torch.bfloat16 else None for x in self._inputs]
             # Graphs captured on one stream share cuBLAS's workspace, and unrelated runners may replay at once.
             self._pool: Any = shares_memory_with._pool if shares_memory_with else torch.cuda.graph_pool_handle()
             self._stream: torch.cuda.Stream = shares_memory_with._stream if shares_memory_with else torch.cuda.Stream()
@@ -110,15 +114,16 @@ class CudaGraphRunner:
         Arrays are padded to the graph's size with `padding`, and tensors with the rows that earlier calls left.
         """
         rows = len(arguments[0])
-        size = self._sizes[bisect_left(self._sizes, rows)] if self._sizes else rows
+        if not self._sizes:
+            pairs = zip(arguments, self._inputs, strict=True)
+            return self._function(*(target[:rows].copy_(_as_tensor(argument)) for argument, target in pairs))
+        size = self._sizes[bisect_left(self._sizes, rows)]
         for argument, target, padding in zip(arguments, self._inputs, self._host_padding, strict=True):
             if isinstance(argument, torch.Tensor):
                 target[:rows].copy_(argument)
             else:
                 assert padding is not None
                 upload(np.concatenate([argument, padding[rows:size]], dtype=padding.dtype), target)
-        if not self._sizes:
-            return self._function(*(x[:rows] for x in self._inputs))
         graph, output = self._graphs[size]
         graph.replay()
         return output[:rows]

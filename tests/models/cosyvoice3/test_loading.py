@@ -47,16 +47,17 @@ def test_the_talker_takes_exactly_the_published_tensors_and_samples_without_read
     assert (frames.shape, frames.dtype, talker.frame_seconds) == ((3, 1), torch.int64, 0.04)
 
 
-def test_the_flow_takes_exactly_the_published_tensors_and_steps_without_reading_any(folder):
+def test_the_flow_takes_exactly_the_published_tensors_and_steps_without_reading_any(folder, dit_kernels_without_data):
     weights = open_published_listing(folder / "flow.pt", "meta", "bfloat16")
     config = ModelConfig.read(folder).flow
     conditions = Conditions(weights, config)
-    velocity = Velocity(weights / "decoder.estimator", config, EulerSchedule.cosine(10))
+    velocity = Velocity(weights / "decoder.estimator", config, EulerSchedule.cosine(10), cached_frames=64)
     assert weights.taken == weights.shapes.keys()
     with torch.device("meta"):
         indices = torch.empty(1, 64, dtype=torch.int64)
         given = conditions(indices[0, :32], torch.empty(50, 80), torch.empty(192))
-        result = velocity(torch.empty(1, 64, 80), given[None].bfloat16(), indices, indices[:, 0])
+        layout, clips = torch.empty(1, 64, 3, dtype=torch.int32), torch.empty(1, 3, dtype=torch.int32)
+        result = velocity(torch.empty(1, 64, 80), given[None].bfloat16(), layout, clips, indices[:, 0])
     assert (result.shape, result.dtype) == ((1, 64, 80), torch.float32)
 
 

@@ -6,6 +6,7 @@ No listing of the published files is known. Their sizes are, at the hub's revisi
 from math import prod
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -73,15 +74,16 @@ def test_the_speech_tokenizer_takes_its_tensors(full_configs):
     assert weights.taken == weights.shapes.keys()
 
 
-def test_the_flow_takes_its_tensors_and_steps_without_reading_any(full_configs):
+def test_the_flow_takes_its_tensors_and_steps_without_reading_any(full_configs, dit_kernels_without_data):
     weights = meta_weights("flow")
     config = FlowConfig.read(full_configs)
     embed_codes = CodeEmbedding(weights / "estimator.text_emb_layer", config, 32_768)
     velocity = Velocity(weights / "estimator", config, EulerSchedule.cosine(10))
     assert weights.taken == weights.shapes.keys()
-    conditions = torch.cat([empty(64, 80), embed_codes(empty(32, dtype=torch.int64), 64)], 1)[None].bfloat16()
+    conditions = torch.cat([empty(64, 80), embed_codes(np.zeros(32, np.int64), 64)], 1)[None].bfloat16()
     modulation = velocity.modulations(empty(192))[:1]
-    result = velocity(empty(1, 64, 80), conditions, empty(1, 64, dtype=torch.int64), modulation, modulation)
+    layout, steps = empty(1, 64, 3, dtype=torch.int32), empty(1, dtype=torch.int64)
+    result = velocity(empty(1, 64, 80), conditions, layout, modulation, steps)
     assert (result.shape, result.dtype) == ((1, 64, 80), torch.float32)
 
 
