@@ -65,6 +65,7 @@ class Talker(CodeTableNetwork):
         config = self._config.talker_config
         token2wav = self._config.token2wav_config
         self.frame_seconds = token2wav.dit_config.repeats * token2wav.frame_seconds
+        self.least_speed = 1.5  # While the first two windows' six blocks play, it must make the codes of eight.
         self._num_audio_codes = token2wav.dit_config.num_codes
         self._bos_tokens = [speaker.bos_token for speaker in load_speakers(context.folder, token2wav.dit_config)]
         checkpoint = Weights.open(context.folder / "model.safetensors", context.device, context.dtype)
