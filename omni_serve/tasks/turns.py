@@ -29,6 +29,10 @@ class Turns:
         finally:
             self._newcomers -= 1
 
+    @property
+    def has_newcomers(self) -> bool:
+        return bool(self._newcomers)
+
     async def wait_to_send(self, deadline: float) -> None:
         """For a listener that would notice silence at `deadline`, on the monotonic clock."""
         due_at = deadline - LISTENER_LEAD

@@ -76,6 +76,10 @@ class Narration:
             segments = 0
             while (item := await production.queue.get()) is not None:
                 if isinstance(item, np.ndarray):
+                    if self.output.tracker.must_share_turns and sum(map(len, pieces)) >= self.output.source_rate:
+                        async for chunk in self.output.write(pieces):  # A second or more. The rest can wait again.
+                            yield chunk
+                        pieces = []
                     if not pieces:
                         await self.output.tracker.wait_for_turn()
                     pieces.append(item)

@@ -28,6 +28,12 @@ class PlaybackTracker:
     def waited_for_reader(self, since: float) -> None:
         self.held_up_by_caller |= time.monotonic() - since > _NOTICEABLE_WAIT
 
+    @property
+    def must_share_turns(self) -> bool:
+        """Whether new requests are waiting for this process, so that a listener should send only what it needs."""
+        admission = self._context.admission
+        return self._heard.live and admission is not None and admission.turns.has_newcomers
+
     async def wait_for_turn(self) -> None:
         """On a saturated server, a listener with audio in hand lets new requests go first."""
         admission = self._context.admission
