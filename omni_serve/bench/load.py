@@ -14,7 +14,8 @@ import numpy as np
 
 from omni_serve.bench.listener import Listener
 from omni_serve.bench.target import SENTENCES, Target
-from omni_serve.bench.timeline import UNCOMPRESSED, read_timeline
+from omni_serve.bench.timeline import read_timeline
+from omni_serve.media.audio.formats import COMPRESSED_FORMATS
 
 WARM_UP_SECONDS = 2.0
 """The load runs for this long before the measurement window opens."""
@@ -141,7 +142,7 @@ class _LoadGenerator:
             arrivals.byte_counts.append(len(audio))
         if not audio:
             record.failure = "no sound"
-        elif self._target.format.name in UNCOMPRESSED:
+        elif self._target.format.name not in COMPRESSED_FORMATS:
             self._simulate_playback(record, arrivals, bytes(audio))
         else:
             self._spool.write(audio)

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from omni_serve.media.audio.formats import G711_FORMATS, AudioFormat
+from omni_serve.media.audio.formats import COMPRESSED_FORMATS, G711_FORMATS, AudioFormat
 from omni_serve.media.audio.silence import AUDIBLE
 
-UNCOMPRESSED = ("pcm", "wav", *G711_FORMATS)
 _CONTAINERS = {"mp3": "mp3", "opus": "ogg", "aac": "aac", "flac": "flac"}
 _G711_CODES = {"mulaw": (0xFF, 10), "alaw": (0x55, 4)}
 """The bits of a code that are inverted, and the largest magnitude that decodes to no more than `AUDIBLE`."""
@@ -25,7 +24,7 @@ class Timeline:
 
 def read_timeline(reply: bytes, audio_format: AudioFormat, byte_counts: NDArray[np.int64]) -> Timeline:
     """Raises ValueError if the reply is not in that format."""
-    if audio_format.name in UNCOMPRESSED:
+    if audio_format.name not in COMPRESSED_FORMATS:
         return _read_uncompressed(reply, audio_format, byte_counts)
     return _read_compressed(reply, audio_format, byte_counts)
 

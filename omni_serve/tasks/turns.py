@@ -27,7 +27,7 @@ class Turns:
             async with self._starting:
                 await asyncio.sleep(0)
         finally:
-            self._newcomers -= 1
+            asyncio.get_running_loop().call_soon(self._forget_newcomer)
 
     @property
     def has_newcomers(self) -> bool:
@@ -44,6 +44,10 @@ class Turns:
         released: asyncio.Future[None] = loop.create_future()
         heapq.heappush(self._listeners, (due_at, next(self._arrivals), released))
         await released
+
+    def _forget_newcomer(self) -> None:
+        """A turn late, because the loop accepts one connection a turn, and so more may be waiting unseen."""
+        self._newcomers -= 1
 
     def _release_listeners(self) -> None:
         """Runs in every turn while any wait. It releases all that are due, or one if nothing else needs the turn."""

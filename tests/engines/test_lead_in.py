@@ -19,6 +19,7 @@ def test_lead_in_frames_are_neither_sent_on_nor_counted_as_progress_or_usage():
         prompt=Prompt(np.zeros(1, np.int64)), max_frames=5, num_lead_in_frames=2, seed=0, progress_label="composing"
     )
     network = mock.Mock(frame_size=1, frame_dtype=np.int64, frame_seconds=0.04, num_draws=1, num_sampling_params=0)
+    network.least_speed = 1.0
     network.read_request.return_value = request
     network.is_end.return_value = network.is_broken.return_value = np.array([False])
     network.pack_frames = lambda frames: Codes(frames).pack()

@@ -1,6 +1,14 @@
 import asyncio
 import time
 
+import pytest
+
+from omni_serve.tasks.admission import Admission
+from omni_serve.tasks.context import RequestContext
+from omni_serve.tasks.metrics import RequestMetrics
+from omni_serve.tasks.speech.adapter import SpeechCapabilities
+from omni_serve.tasks.speech.audio_output import SpeechContext
+from omni_serve.tasks.speech.request import SpeechOptions
 from omni_serve.tasks.turns import LISTENER_LEAD, Turns
 
 
@@ -76,3 +84,41 @@ def test_a_listener_who_leaves_while_waiting_holds_up_nobody():
         return order
 
     assert asyncio.run(main()) == ["new", "new", "new", "staying"]
+
+
+def test_a_request_that_started_in_the_turn_before_still_counts_as_waiting():
+    async def main():
+        turns = Turns()
+        await turns.wait_to_start()
+        at_once = turns.has_newcomers
+        await asyncio.sleep(0)
+        return at_once, turns.has_newcomers
+
+    assert asyncio.run(main()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "live", "expected"),
+    [
+        ({"response_format": "pcm"}, True, ["new", "listener"]),
+        ({"response_format": "wav", "speed": 0.9}, True, ["new", "listener"]),
+        ({"response_format": "mp3"}, True, ["listener", "new"]),
+        ({"response_format": "pcm"}, False, ["listener", "new"]),
+    ],
+)
+def test_only_a_live_reply_without_a_codec_gives_way(fields, live, expected):
+    async def main():
+        admission, order = Admission(None), []
+        speech = SpeechContext("model", SpeechCapabilities(sample_rate=24_000, summary=""), None, None)
+        context = RequestContext("speech", RequestMetrics(), admission)
+        tracker = speech.audio_output(context, SpeechOptions(**fields), live).tracker
+        tracker.delivered(100)
+
+        async def listen():
+            await tracker.wait_for_turn()
+            order.append("listener")
+
+        await asyncio.gather(start(admission.turns, order, "new"), listen())
+        return order
+
+    assert asyncio.run(main()) == expected

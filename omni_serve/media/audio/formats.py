@@ -9,6 +9,7 @@ from omni_serve.errors import InvalidRequestError
 FormatName = Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "mulaw", "alaw"]
 SPEECH_RATE = 24_000
 """The default sample rate of a spoken reply, which is OpenAI's."""
+COMPRESSED_FORMATS = ("mp3", "opus", "aac", "flac")
 G711_FORMATS = ("mulaw", "alaw")
 TELEPHONE_RATE = 8_000
 """The default sample rate of those."""

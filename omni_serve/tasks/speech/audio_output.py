@@ -8,7 +8,7 @@ import numpy as np
 
 from omni_serve.errors import InvalidRequestError
 from omni_serve.media.audio.encoders import Samples
-from omni_serve.media.audio.formats import SPEECH_RATE, Conversion
+from omni_serve.media.audio.formats import COMPRESSED_FORMATS, SPEECH_RATE, Conversion
 from omni_serve.media.audio.rendering import Renderer
 from omni_serve.pipeline.encoding.pool import EncoderPool
 from omni_serve.pipeline.encoding.process import EncoderStream
@@ -51,7 +51,9 @@ class SpeechContext:
             first_chunk=first_chunk or FIRST_CHUNK,
             encoder_delay=conversion.delay,
         )
-        return AudioOutput(self, conversion, PlaybackTracker(context, playback))
+        # Putting off a codec's work cost a fifth of MP3's peak, and caused a few gaps.
+        shares_turns = conversion.format.name not in COMPRESSED_FORMATS
+        return AudioOutput(self, conversion, PlaybackTracker(context, playback, shares_turns))
 
 
 class AudioOutput:

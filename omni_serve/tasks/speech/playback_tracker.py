@@ -10,7 +10,9 @@ _NOTICEABLE_WAIT = 0.005
 
 
 class PlaybackTracker:
-    def __init__(self, context: RequestContext, playback: Playback) -> None:
+    def __init__(self, context: RequestContext, playback: Playback, shares_turns: bool = False) -> None:
+        """With `shares_turns`, a listener who has audio in hand lets new requests go first on a saturated server."""
+        self._turns = context.admission.turns if shares_turns and playback.live and context.admission else None
         self.playback = playback
         """As the stages see it: all that they have generated counts as sent."""
         self.held_up_by_caller = False
@@ -31,14 +33,11 @@ class PlaybackTracker:
     @property
     def must_share_turns(self) -> bool:
         """Whether new requests are waiting for this process, so that a listener should send only what it needs."""
-        admission = self._context.admission
-        return self._heard.live and admission is not None and admission.turns.has_newcomers
+        return self._turns is not None and self._turns.has_newcomers
 
     async def wait_for_turn(self) -> None:
-        """On a saturated server, a listener with audio in hand lets new requests go first."""
-        admission = self._context.admission
-        if admission and self._heard.live and self._heard.runs_out_at:
-            await admission.turns.wait_to_send(self._heard.deadline(time.monotonic()))
+        if self._turns is not None and self._heard.runs_out_at is not None:
+            await self._turns.wait_to_send(self._heard.deadline(time.monotonic()))
 
     def generated(self, seconds: float) -> None:
         self.playback = self.playback.after_sending(seconds, time.monotonic())
