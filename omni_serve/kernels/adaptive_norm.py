@@ -14,6 +14,7 @@ def adaptive_norm(
     """Adds any gated `update` to `x` in place, and returns the norm of that. Both are contiguous [batch, frames, dim].
 
     `modulation`, [batch, vectors, dim], has the shift at `index`, the gate before it and the scale after it.
+    The scale has 1 added already.
     """
     return (adaptive_norm_kernel if accelerated(x) else adaptive_norm_ref)(x, update, modulation, index, eps)
 

@@ -34,9 +34,9 @@ from omni_serve.kernels.nucleus import sample_nucleus_kernel
 from omni_serve.kernels.paged_attention import PagedBatch, paged_attention_kernel, split_counters
 from omni_serve.kernels.penalties import Restrictions, restrict_logits
 from omni_serve.kernels.prefix import Prefixes
+from omni_serve.kernels.rms_norm import rms_norm
 from omni_serve.kernels.rotary import Rotary, rotary_kernel
 from omni_serve.kernels.sampling import sample
-from omni_serve.kernels.scaled_norm import modulated_norm, rms_norm
 from omni_serve.kernels.set_attention import set_attention
 from omni_serve.kernels.short_attention import short_attention
 from omni_serve.kernels.span_attention import span_attention_kernel
@@ -127,7 +127,7 @@ def launch_all():
     conv_windows(empty(2, 512), empty(2, 2, 54, 512), history, history, indices)
     lstm_kernel(empty(4, 2048), empty(2048, 512), empty(3, 2, 512).float(), frames)
     window_attention(empty(4, 16, 64), empty(4, 2048), empty(3, 71, 2048), frames)
-    modulated_norm(empty(2, 1024, 2240), *empty(2, 2, 2240).chunk(2, 1), 1e-6)
+    adaptive_norm(empty(2, 1024, 2240), None, empty(2, 6, 2240), 3, 1e-6)
     rms_norm(empty(1, 64, 64, 128), empty(128), empty(128), 1e-5)
     gated_add(empty(2, 1024, 2240), empty(2, 1, 2240), empty(2, 1024, 2240))
     linear_attention(*empty(3, 2, 1024, 70, 32))

@@ -63,10 +63,10 @@ def test_a_sequence_gives_the_same_after_its_saved_prefix(backend, kind):
     backend.assert_close(run(x[128:], spans[128:], [(7, 128, -1)] * 2), whole[128:].float())
 
 
-@pytest.mark.parametrize("index", [0, 3])
-def test_adaptive_norm(backend, index):
-    x, modulation = backend.noise(2, 3, 768), backend.noise(2, 8, 768)
-    update = backend.noise(2, 3, 768) if index else None
+@pytest.mark.parametrize(("dim", "index", "has_update"), [(768, 0, False), (768, 3, True), (2240, 3, False)])
+def test_adaptive_norm(backend, dim, index, has_update):
+    x, modulation = backend.noise(2, 3, dim), backend.noise(2, 8, dim)
+    update = backend.noise(2, 3, dim) if has_update else None
     residual = backend.cast(x)
     y = adaptive_norm_kernel(residual, backend.cast(update), backend.cast(modulation), index, 1e-6)
     backend.assert_close(y, adaptive_norm_ref(x, update, modulation, index, 1e-6))

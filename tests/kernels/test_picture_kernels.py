@@ -4,20 +4,13 @@ import torch
 from omni_serve.kernels.conv_glu import conv_glu_kernel, conv_glu_ref
 from omni_serve.kernels.gated_add import gated_add_kernel, gated_add_ref
 from omni_serve.kernels.linear_attention import linear_attention_kernel, linear_attention_ref
-from omni_serve.kernels.scaled_norm import modulated_norm_kernel, modulated_norm_ref, rms_norm_kernel, rms_norm_ref
+from omni_serve.kernels.rms_norm import rms_norm_kernel, rms_norm_ref
 
 
 @pytest.mark.parametrize(("shape", "has_bias"), [((2, 3, 2240), False), ((1, 5, 9, 128), True)])
 def test_rms_norm(backend, shape, has_bias):
     arguments = backend.noise(*shape), backend.noise(shape[-1]), backend.noise(shape[-1]) if has_bias else None
     backend.assert_close(rms_norm_kernel(*map(backend.cast, arguments), 0.1), rms_norm_ref(*arguments, 0.1))
-
-
-@pytest.mark.parametrize("width", [48, 2240])
-def test_modulated_norm(backend, width):
-    x, modulation = backend.noise(2, 3, width).abs(), backend.noise(2, 6, width)
-    result = modulated_norm_kernel(backend.cast(x), *backend.cast(modulation).chunk(6, 1)[3:5], 0.1)
-    backend.assert_close(result, modulated_norm_ref(x, *modulation.chunk(6, 1)[3:5], 0.1))
 
 
 def test_gated_add(backend):

@@ -9,10 +9,11 @@ from diffusers.models.normalization import RMSNorm
 from torch import nn
 
 from omni_serve.errors import StartupError
+from omni_serve.kernels.adaptive_norm import adaptive_norm
 from omni_serve.kernels.conv_glu import conv_glu
 from omni_serve.kernels.gated_add import gated_add
 from omni_serve.kernels.linear_attention import linear_attention
-from omni_serve.kernels.scaled_norm import modulated_norm, rms_norm
+from omni_serve.kernels.rms_norm import rms_norm
 
 
 def fuse(pipeline: Any) -> None:
@@ -62,10 +63,13 @@ class FusedBlock(nn.Module):
         width: int,
     ) -> torch.Tensor:
         """`x` is [rows, tokens, channels]. `text_bias`, [rows, 1, positions], hides the text's padding."""
+        # A shift, a scale and a gate for the attention, and then the same for the MLP.
         modulation = self.scale_shift_table + time.view(len(x), 6, -1)
-        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation.chunk(6, 1)
+        modulation[:, 1::3].add_(1)
+        gate, mlp_gate = modulation[:, 2::3].chunk(2, 1)
+        x = x.contiguous()
 
-        normed = modulated_norm(x, scale, shift, self.eps)
+        normed = adaptive_norm(x, None, modulation, 0, self.eps)
         attended = linear_attention(*_project(self.attn1, normed, normed))
         x = gated_add(x, gate, self.attn1.to_out[0](attended.flatten(2)))
 
@@ -73,7 +77,7 @@ class FusedBlock(nn.Module):
         attended = F.scaled_dot_product_attention(query, key, value, text_bias[:, None])
         x += self.attn2.to_out[0](attended.transpose(1, 2).flatten(2))
 
-        normed = modulated_norm(x, mlp_scale, mlp_shift, self.eps)
+        normed = adaptive_norm(x, None, modulation, 3, self.eps)
         wide = F.silu(F.linear(normed, self.conv_inverted.weight.flatten(1), self.conv_inverted.bias), inplace=True)
         gated = conv_glu(wide.unflatten(1, (height, width)), self.depth_weight, self.depth_bias)
         return gated_add(x, mlp_gate, F.linear(gated.flatten(1, 2), self.conv_point.weight.flatten(1)))
