@@ -14,6 +14,8 @@ from omni_serve.checkpoints import read_shard_names
 from omni_serve.errors import StartupError
 
 _UNQUANTIZED_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_SMALL_TENSOR_BYTES = 2**20
+"""PyTorch's CUDA allocator packs tensors up to this size apart from the larger ones."""
 
 
 def load_pickle(path: Path, allowed: Sequence[Any] = ()) -> object:
@@ -111,6 +113,7 @@ class Weights:
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
         """Loads a tensor in the network's dtype."""
+        self._release_temporaries(prod(shape))
         return self.cast(self._load(name, shape))
 
     def take_float32(self, name: str, *shape: int) -> torch.Tensor:
@@ -142,6 +145,8 @@ class Weights:
         return torch._weight_norm(direction.contiguous(), magnitude.to(dtype), dim)
 
     def cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype != self.dtype or not tensor.is_contiguous():
+            self._release_temporaries(tensor.numel())
         return tensor.to(self.dtype).contiguous()
 
     def skip(self, name: str, *shape: int) -> None:
@@ -163,6 +168,11 @@ class Weights:
 
     def _names(self) -> list[str]:
         return [name for name in self.shapes if name.startswith(self.prefix)]
+
+    def _release_temporaries(self, weight_elements: int) -> None:
+        """Keeps the next weight out of the larger block that a float32 copy has left, all of which it would pin."""
+        if self.device.type == "cuda" and weight_elements * self.dtype.itemsize >= _SMALL_TENSOR_BYTES:
+            torch.cuda.empty_cache()
 
     def _load(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         # Copy even on the CPU: the file is memory-mapped, and may be changed while we serve.
