@@ -13,7 +13,7 @@ from omni_serve.checkpoints import Checkpoint
 from omni_serve.engines.graphs import batch_sizes
 from omni_serve.engines.llm.errors import from_body, from_exception
 from omni_serve.engines.llm.grammar_trial import GrammarTrial
-from omni_serve.engines.llm.network import Decoded, read_template
+from omni_serve.engines.llm.network import PREFILL_GRAPH_TOKENS, Decoded, read_template
 from omni_serve.engines.llm.stats import StatLogger
 from omni_serve.engines.vllm_compat.arguments import common_arguments
 from omni_serve.engines.vllm_compat.serving import (
@@ -56,7 +56,8 @@ class StockLlm:
         cudagraph_config: dict[str, Any] = {"cudagraph_mode": "FULL_DECODE_ONLY"}
         text_only = arguments.pop("text_only", False)
         if arguments.pop("prefill_graphs", text_only):
-            cudagraph_config = {"cudagraph_mode": "FULL", "prefill_cudagraph_capture_token_sizes": batch_sizes(512)}
+            sizes = batch_sizes(PREFILL_GRAPH_TOKENS)
+            cudagraph_config = {"cudagraph_mode": "FULL", "prefill_cudagraph_capture_token_sizes": sizes}
         defaults = common_arguments(stage, cudagraph_config, Checkpoint(str(context.folder)).config()) | {
             "model": str(context.folder),
             "served_model_name": _SERVED_MODEL_NAME,

@@ -19,6 +19,17 @@ WORKING_BYTES = 2**28
 
 The stage's worker has a context only if it measured the device, and the free memory that it found excludes that one.
 """
+PREFILL_GRAPH_TOKENS = 512
+"""The longest step that runs as a CUDA graph."""
+_ATTENTION_SPLITS = 32
+"""vLLM's `flash_attn_max_num_splits_for_cuda_graph`."""
+
+
+def attention_graph_bytes(config: dict[str, Any]) -> int:
+    """In a CUDA graph, FlashAttention 3 keeps a float32 result for each split of the keys. `config` is a decoder's."""
+    heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim") or config["hidden_size"] // heads
+    return 4 * _ATTENTION_SPLITS * PREFILL_GRAPH_TOKENS * heads * head_dim
 
 
 class Decoded(NamedTuple):

@@ -30,8 +30,8 @@ FAMILY = ModelFamily(
     description="Speech at 48 kHz in 24 languages that clones voices. The mf checkpoint is the fastest.",
     licence="Apache-2.0",
     published=(
-        PublishedModel("dots-studio/dots.tts-mf", memory_gib=8.8),
-        PublishedModel("dots-studio/dots.tts-soar", memory_gib=14.6),
-        PublishedModel("dots-studio/dots.tts-base", memory_gib=14.6),
+        PublishedModel("dots-studio/dots.tts-mf", memory_gib=9.1),
+        PublishedModel("dots-studio/dots.tts-soar", memory_gib=15.3),
+        PublishedModel("dots-studio/dots.tts-base", memory_gib=15.3),
     ),
 )

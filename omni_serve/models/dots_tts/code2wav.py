@@ -129,9 +129,9 @@ class Code2Wav(StreamingCodec):
         lstm_state = config.mi_num_layers * 2 * 4 * config.latent_dim * torch.float32.itemsize
         rows = accumulate(config.upsample_rates, mul)
         largest_activation = PATCH_SIZE * max(map(mul, rows, widths))
-        # The kernels keep about eight such activations alive. The PyTorch code that runs in float32 keeps far more,
-        # because it copies a convolution's input once for each of up to eleven taps.
-        activations = 8 if has_kernels else 24
+        # The kernels keep six such activations alive, for which the CUDA graphs reserve fourteen. The PyTorch code that
+        # runs in float32 keeps far more, because it copies a convolution's input once for each of up to eleven taps.
+        activations = 14 if has_kernels else 24
         return codec_footprint(
             weights=files.nbytes_under(weights, files.DECODER_PREFIXES),
             state_per_stream=(ring_rows + REACH) * sum(widths) * itemsize + lstm_state,

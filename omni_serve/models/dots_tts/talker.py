@@ -115,10 +115,13 @@ class Talker(PagedStateNetwork):
         # What a batch of the DiT needs for each patch: its modulations, and the activations of a feed-forward network.
         working = modulations + copies * flow.ROWS_PER_PATCH * 3 * config.DiT.ffn_hidden_size
         padding = _layer_elements(padded) - _layer_elements(llm)
+        per_token = cached * itemsize + config.patch_elements * torch.float32.itemsize
+        padding_block = BLOCK_SIZE * per_token
+        prefill_graphs = 2 * _PREFILL_GRAPH_PATCHES * working  # Their pool keeps up to twice their activations.
         return Footprint(
-            fixed=weights.nbytes + (llm.num_hidden_layers * padding + _PREFILL_GRAPH_PATCHES * working) * itemsize,
+            fixed=weights.nbytes + (llm.num_hidden_layers * padding + prefill_graphs) * itemsize + padding_block,
             per_stream=(modulations + working) * itemsize,
-            per_token=cached * itemsize + config.patch_elements * torch.float32.itemsize,
+            per_token=per_token,
             tokens_per_stream=224,  # A clip of 10 seconds, 15 seconds of speech, and the text of both.
             most_streams=256,
         )

@@ -34,5 +34,5 @@ FAMILY = ModelFamily(
     fetch=_fetch,
     description="Chat with text, audio and images in, and text and speech in a cloned voice out.",
     licence="Apache-2.0",
-    published=(PublishedModel("openbmb/MiniCPM-o-4_5", memory_gib=27.7),),
+    published=(PublishedModel("openbmb/MiniCPM-o-4_5", memory_gib=27.9),),
 )

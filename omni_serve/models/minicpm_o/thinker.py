@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omni_serve.checkpoints import read_json
-from omni_serve.engines.llm.network import Llm
+from omni_serve.engines.llm.network import Llm, attention_graph_bytes
 from omni_serve.layers.weights import Weights
 from omni_serve.models.chat.adapter import text_config
 from omni_serve.models.chat.handover import ThinkerReply, WantedRows
@@ -67,7 +67,7 @@ class Thinker(RemoteCodeWriter):
         # Besides its keys and values, each token has one row kept for the talker.
         per_token = kv_elements_per_token(text_config(folder)) + ModelConfig.read(folder).tts_config.hidden_size
         return Footprint(
-            fixed=weight_bytes + _WORKING_BYTES,
+            fixed=weight_bytes + _WORKING_BYTES + attention_graph_bytes(text_config(folder)),
             per_token=per_token * weights.dtype.itemsize,
             tokens_per_stream=1024,
             most_streams=64,

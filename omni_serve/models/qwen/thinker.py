@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from omni_serve.engines.llm.network import attention_graph_bytes
 from omni_serve.layers.weights import Weights
 from omni_serve.models.chat.adapter import text_config
 from omni_serve.models.chat.writer import kv_elements_per_token
@@ -16,9 +17,8 @@ def thinker_footprint(folder: Path, dtype: str, row_size: int) -> Footprint:
     weights = Weights.open(folder / "model.safetensors", "cpu", dtype) / "thinker"
     # Besides its keys and values, each token has one row kept for the talker.
     per_token = (kv_elements_per_token(text_config(folder)) + row_size) * weights.dtype.itemsize
-    return Footprint(
-        fixed=weights.nbytes + _WORKING_BYTES, per_token=per_token, tokens_per_stream=1024, most_streams=64
-    )
+    fixed = weights.nbytes + _WORKING_BYTES + attention_graph_bytes(text_config(folder))
+    return Footprint(fixed=fixed, per_token=per_token, tokens_per_stream=1024, most_streams=64)
 
 
 def thinker_arguments(architecture: str, subclass: str, patch_side: int) -> dict[str, Any]:

@@ -34,7 +34,7 @@ FAMILY = ModelFamily(
     description="Chat with text, audio, images and video in, and text and speech out.",
     licence="Apache-2.0 for the 7B. The 3B is for research only.",
     published=(
-        PublishedModel("Qwen/Qwen2.5-Omni-7B", memory_gib=29.0),
-        PublishedModel("Qwen/Qwen2.5-Omni-3B", memory_gib=18.4),
+        PublishedModel("Qwen/Qwen2.5-Omni-7B", memory_gib=29.2),
+        PublishedModel("Qwen/Qwen2.5-Omni-3B", memory_gib=18.5),
     ),
 )

@@ -23,5 +23,5 @@ FAMILY = ModelFamily(
     fetch=Checkpoint.fetch_transformers_files,
     description="Chat with text, audio and images in, and text and speech out.",
     licence="Apache-2.0",
-    published=(PublishedModel("Qwen/Qwen3-Omni-30B-A3B-Instruct", memory_gib=74.1),),
+    published=(PublishedModel("Qwen/Qwen3-Omni-30B-A3B-Instruct", memory_gib=74.4),),
 )

@@ -28,5 +28,5 @@ FAMILY = ModelFamily(
     fetch=_fetch,
     description="Chat with text and audio in, and text and speech in a cloned voice out.",
     licence="Apache-2.0",
-    published=(PublishedModel("stepfun-ai/Step-Audio-2-mini", memory_gib=23.2),),
+    published=(PublishedModel("stepfun-ai/Step-Audio-2-mini", memory_gib=23.4),),
 )

@@ -7,7 +7,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from omni_serve.engines.llm.network import Llm
+from omni_serve.engines.llm.network import Llm, attention_graph_bytes
+from omni_serve.models.chat.adapter import text_config
 from omni_serve.models.chat.remote_code import QwenTokenizer, RemoteCodeWriter
 from omni_serve.models.chat.writer import Send, Writer
 from omni_serve.models.length_budget import max_speech_seconds
@@ -71,7 +72,8 @@ class Thinker(RemoteCodeWriter):
     @staticmethod
     def footprint(folder: Path, dtype: str) -> Footprint:
         footprint = Writer.footprint(folder, dtype)
-        return replace(footprint, fixed=footprint.fixed + _ENCODER_BYTES, most_streams=64)
+        fixed = footprint.fixed + _ENCODER_BYTES + attention_graph_bytes(text_config(folder))
+        return replace(footprint, fixed=fixed, most_streams=64)
 
     async def serve(self, llm: Llm, payload: Payload, onward: Send, reply: Send) -> None:
         if not SpokenChatInput.matches(payload):

@@ -91,7 +91,8 @@ class Code2Wav(StreamingCodec):
         # A stream's state is its windows of keys and values. All the convolutions keep under two frames' worth.
         state = config.window_frames * layer_rows * kv_size + 2 * rows * config.dim
         # A frame's activations peak in the last stage: in its MLP, or in the copies that gather its window.
-        working = rows * 4 * max(config.hidden_dim, (config.window_frames + 2) * kv_size)
+        # The CUDA graphs keep twice that, as each smaller batch splits the blocks of the one before.
+        working = 2 * rows * 4 * max(config.hidden_dim, (config.window_frames + 2) * kv_size)
         return codec_footprint(
             weights=weights.nbytes + widened, state_per_stream=state * itemsize, working_per_frame=working * itemsize
         )

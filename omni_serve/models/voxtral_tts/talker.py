@@ -90,7 +90,8 @@ class Talker(CodeTableNetwork):
         activations = 2 * NUM_TOKENS * (4 * acoustic.hidden_dim + 4 * acoustic.dim) * itemsize
         return Footprint(
             fixed=weights.nbytes - (weights / CODEC).nbytes + voices,
-            per_stream=activations,
+            # Its CUDA graphs keep up to three times that: vLLM's allocator settings let few sizes share a block.
+            per_stream=3 * activations,
             per_token=params.backbone.kv_elements_per_token * itemsize,
         )
 
