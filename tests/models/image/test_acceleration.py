@@ -86,7 +86,9 @@ def test_what_is_compiled_and_captured_at_start_serves_every_batch(load, monkeyp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "quantization"), [("sana", None), ("sprint", "fp8"), ("qwen_image", None)])
+@pytest.mark.parametrize(
+    ("name", "quantization"), [("sana", None), ("sprint", "fp8"), ("qwen_image", None), ("qwen_image", "fp8")]
+)
 def test_compiled_graphs_give_the_eager_predictions(load, name, quantization):
     denoiser = load(name, "cuda", "bfloat16", quantization=quantization).denoiser
     torch.compiler.set_stance("fail_on_recompile")
