@@ -153,8 +153,8 @@ class DitBackbone:
     ) -> torch.Tensor:
         """The velocity, [batch, frames, mel_dim]. It overwrites `x`.
 
-        `positions`, [batch, frames], count from each sequence's start. `spans` may be given for each block, and
-        `prefixes`, if any, are.
+        `positions`, [batch, frames], count from each sequence's start. `spans` is one tensor for all blocks, or
+        one for each. `prefixes` is empty, or has one for each block.
         """
         angles = positions.reshape(-1, 1) * self._inv_freq
         rotations = torch.stack([angles.cos(), angles.sin()], 2)

@@ -35,7 +35,7 @@ def encode_png(pixels: NDArray[np.uint8]) -> bytes:
 
 
 def _deflate(strip: NDArray[np.uint8]) -> bytes:
-    """It ends on a whole byte, so strips can be joined. Looking for more than runs would save a few percent at most."""
+    """The result ends on a whole byte, so strips can be joined. Z_RLE is fast, and only a few percent larger."""
     compressor = zlib.compressobj(1, wbits=-zlib.MAX_WBITS, strategy=zlib.Z_RLE)
     return compressor.compress(strip.data) + compressor.flush(zlib.Z_SYNC_FLUSH)
 

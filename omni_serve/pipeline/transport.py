@@ -38,7 +38,7 @@ class Mailbox:
             if process not in self._sockets:
                 self._sockets[process] = self._context.socket(zmq.PUSH)
                 self._sockets[process].connect(f"ipc://{self._folder / process}")
-            self._sockets[process].send(encode(envelopes))  # Lending the bytes would cost a thread to free them.
+            self._sockets[process].send(encode(envelopes))  # Copied: zero-copy needs a thread to free buffers.
 
     def receive(self) -> list[Envelope]:
         """Everything that has arrived, without waiting."""

@@ -29,7 +29,7 @@ def tiled(rows: torch.Tensor) -> torch.Tensor:
 
 
 def frame_layout(visible_frames: NDArray[np.int64]) -> NDArray[np.int32]:
-    """[tiles, TILE_ROWS, 3], for a job each of whose frames attends to that many from its start.
+    """[tiles, TILE_ROWS, 3], for a job whose frame i attends to its first `visible_frames[i]` frames.
 
     A frame has the offsets from itself to the job's start, to the end of what it sees, and to the job's end.
     """

@@ -1,4 +1,4 @@
-"""Whisper's log-mel features, as transformers gives them but sooner: one thread makes them for all requests."""
+"""Whisper's log-mel features, equal to transformers' but faster, because one thread makes them for all requests."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 _BLOCK_FRAMES = 128
-"""So many frames' spectra stay in the core's cache, and need no fresh pages."""
+"""The spectra of this many frames fit in a core's cache."""
 _LEAST_POWER = 1e-10
 _DYNAMIC_RANGE = 8.0
 

@@ -107,7 +107,7 @@ class MixtureOfTransformers:
         self.empty_context = Context(self._norm.new_empty(config.num_hidden_layers, 0, cache_width), position=0)
 
     def compile_kernels(self) -> None:
-        """Triton's, which vary with the number of rows. A new prompt length or step count then stalls nobody."""
+        """Triton's kernels vary with the number of rows. Compiling them now keeps a new length from stalling."""
         layer = self._layers[0][0]
         with compiled_together():
             for rows in range(1, _MAX_FUSED_ROWS + 2):

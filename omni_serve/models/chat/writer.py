@@ -54,7 +54,7 @@ class Writer:
     """A `TextNetwork` for any chat model that vLLM implements."""
 
     spoken_sampling: dict[str, Any] = SPOKEN_SAMPLING
-    """What its adapter may sample with, in place of the checkpoint's settings."""
+    """The sampling settings of a spoken reply, which `warm_up` compiles besides the checkpoint's own."""
 
     def __init__(self, stage: TextStage) -> None:
         self._stage = stage

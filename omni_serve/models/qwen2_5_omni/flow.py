@@ -92,8 +92,6 @@ class MelJob(Job):
 
 class MelDenoiser(Denoiser[CodeStream, MelJob]):
     def __init__(self, setting: StageContext) -> None:
-        # cuDNN's attention would plan anew for each length, and set itself up inside a graph's capture.
-        torch.backends.cuda.enable_cudnn_sdp(False)
         config = ModelConfig.read(setting.folder).token2wav_config
         self._config = config.dit_config
         self._frame_seconds = config.frame_seconds

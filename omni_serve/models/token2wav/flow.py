@@ -115,7 +115,7 @@ class MelDenoiser(Denoiser[CodeStream, Job]):
     max_batch_tokens = _MAX_JOBS * 2 * MAX_CHUNK_FRAMES
 
     def __init__(self, setting: StageContext) -> None:
-        # cuDNN's attention would plan anew for each length, and set itself up inside a graph's capture.
+        # In the conformer, cuDNN's attention would plan anew for each length.
         torch.backends.cuda.enable_cudnn_sdp(False)
         config = FlowConfig.read(setting.folder)
         weights = Weights.open_pickle(setting.folder / FLOW_WEIGHTS, setting.device, setting.dtype)
