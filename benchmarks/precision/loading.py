@@ -24,6 +24,7 @@ def eager() -> ExitStack:
         "omni_serve.engines.graphs.batch_sizes": lambda largest: [],
         "omni_serve.engines.diffusion.packed_graphs.GRAPH_TILES": (),
         "omni_serve.models.glm_tts.velocity.EMBEDDING_GRAPH_FRAMES": (),
+        "omni_serve.models.glm_tts.vocoder.PITCH_GRAPH_FRAMES": (),
         "omni_serve.engines.batch.reference.ReferenceNetwork.reserve_memory": lambda *_: None,
         "omni_serve.models.image.denoiser.ImageDenoiser.compile": lambda *_: None,
     }.items():

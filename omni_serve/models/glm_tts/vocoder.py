@@ -33,6 +33,7 @@ _GRAPH_FRAMES = 256
 _SPAN_SAMPLES = 205 * FRAME_SAMPLES
 _PITCH_FRAMES = 4 * MAX_FRAMES
 """The most frames whose pitch is predicted at once."""
+PITCH_GRAPH_FRAMES = (128, 256, 512, 768, 1024, 2048, 4096, 8192, _PITCH_FRAMES)
 
 
 class SpanStream:
@@ -81,11 +82,14 @@ class Vocoder:
         self._device = weights.device
         self._audio_limit = config.audio_limit
         with self._cuda_stream():
-            self._pitch = Pitch(weights / "f0_predictor", config)
+            pitch = Pitch(weights / "f0_predictor", config)
             hift = Hift(weights, config)
             weights.finish()
+            padding = [row.to(self._device) for row in (torch.zeros(MEL_BINS), torch.tensor(False))]
+            self._pitch = CudaGraphRunner(pitch, padding, _PITCH_FRAMES, sizes=PITCH_GRAPH_FRAMES)
             padding = [torch.zeros(MEL_BINS), torch.zeros(()), torch.zeros(()), torch.tensor(-1)]
-            self._hift = CudaGraphRunner(hift, [row.to(self._device) for row in padding], _GRAPH_FRAMES)
+            padding = [row.to(self._device) for row in padding]
+            self._hift = CudaGraphRunner(hift, padding, _GRAPH_FRAMES, shares_memory_with=self._pitch)
 
     @staticmethod
     def footprint(folder: Path, dtype: str) -> Footprint:
@@ -140,14 +144,13 @@ class Vocoder:
             positions = np.array(window.frames)
             table += [np.stack([row + 1 + positions, positions]), gap]
             row += 1 + len(window.span.mel)
-        layout = np.concatenate(table, axis=1)
-        rows, frame_positions = to_device(layout, self._device)
+        rows, positions = np.concatenate(table, axis=1)
+        own_rows, rows_before_mel = to_device(np.stack([rows, rows - positions - 1]), self._device)
 
-        mel = to_device(mels, self._device)
-        pitch = self._pitch(mel, to_device(is_real, self._device))
-        summed = pitch.double().cumsum(0) / MEL_RATE
-        cycles = (summed[rows] - summed[rows - frame_positions - 1]) % 1
-        return Download(self._hift(mel[rows], pitch[rows], cycles.float(), layout[1]))
+        pitch = self._pitch(mels, is_real)
+        summed = pitch.cumsum(0, dtype=torch.float64) / MEL_RATE
+        cycles = (summed[own_rows] - summed[rows_before_mel]) % 1
+        return Download(self._hift(mels[rows], pitch[own_rows], cycles, positions))
 
     def _join(self, stream: SpanStream, span: MelSpan, wave: NDArray[np.float32]) -> Outcome:
         if not np.isfinite(wave).all():
