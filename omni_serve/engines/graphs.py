@@ -108,15 +108,19 @@ class CudaGraphRunner:
             self._stream: torch.cuda.Stream = shares_memory_with._stream if shares_memory_with else torch.cuda.Stream()
             self._capture(self._pool, self._stream)
 
-    def __call__(self, *arguments: torch.Tensor | NDArray[Any]) -> torch.Tensor:
+    def __call__(self, *arguments: torch.Tensor | NDArray[Any], times: int = 1) -> torch.Tensor:
         """The result is valid until the next call.
 
         Arrays are padded to the graph's size with `padding`, and tensors with the rows that earlier calls left.
+        The function gets copies of the arguments. One that updates them in place can be run on them several `times`.
         """
         rows = len(arguments[0])
         if not self._sizes:
             pairs = zip(arguments, self._inputs, strict=True)
-            return self._function(*(target[:rows].copy_(_as_tensor(argument)) for argument, target in pairs))
+            inputs = [target[:rows].copy_(_as_tensor(argument)) for argument, target in pairs]
+            for _ in range(times - 1):
+                self._function(*inputs)
+            return self._function(*inputs)
         size = self._sizes[bisect_left(self._sizes, rows)]
         for argument, target, padding in zip(arguments, self._inputs, self._host_padding, strict=True):
             if isinstance(argument, torch.Tensor):
@@ -125,7 +129,8 @@ class CudaGraphRunner:
                 assert padding is not None
                 upload(np.concatenate([argument, padding[rows:size]], dtype=padding.dtype), target)
         graph, output = self._graphs[size]
-        graph.replay()
+        for _ in range(times):
+            graph.replay()
         return output[:rows]
 
     def _capture(self, pool: Any, stream: torch.cuda.Stream) -> None:

@@ -62,17 +62,30 @@ class Vocoder:
 
 
 class Flow(Vocoder):
-    """A job is ten steps, and costs `cost` in all. Only the first 16 of a batch fit in a step."""
+    """A job costs `cost` in all. Only the first 16 of a batch fit in a step."""
 
-    is_iterative = True
+    def __init__(self, cost, job_steps=10):
+        super().__init__(cost)
+        self.job_steps = job_steps
 
     def step(self, sessions):
         outcomes = [None] * len(sessions)
         for index, session in enumerate(sessions[:16]):
             session.steps_taken += 1
-            if session.steps_taken % 10 == 0:
+            if session.steps_taken % self.job_steps == 0:
                 outcomes[index] = self.finish(session)
-        return self.cost / 10 * len(sessions[:16]), outcomes
+        return self.cost / self.job_steps * len(sessions[:16]), outcomes
+
+
+class FlowOnASlowHost(Flow):
+    """GLM-TTS's on an H100, fitted to a measured 16 ms for a tenth of each of 7.4 jobs. Half of that is the host's."""
+
+    def __init__(self, job_steps):
+        super().__init__(0.012, job_steps)
+
+    def step(self, sessions):
+        seconds, outcomes = super().step(sessions)
+        return seconds + 0.003 + 0.0003 * len(sessions[:16]), outcomes
 
 
 @dataclass
@@ -133,6 +146,8 @@ def poisson(rate, count):
 OVERLOADS = {
     "a flow": (lambda: Flow(0.01), GROWING, burst(128), 8),
     "a slow flow": (lambda: Flow(0.08), GROWING, burst(24), 8),
+    "a flow in rounds": (lambda: Flow(0.01, job_steps=2), GROWING, burst(128), 8),
+    "a flow in rounds behind a slow talker": (lambda: Flow(0.012, job_steps=2), GROWING, poisson(30, 120), 3.125),
     "a flow in even windows": (lambda: Flow(0.04), EVEN, burst(32), 3),
     "a flow behind a slow talker": (lambda: Flow(0.04), EVEN, poisson(8, 48), 1.2),
     "a vocoder": (lambda: Vocoder(0.05), EVEN, burst(64), 3),
@@ -155,6 +170,16 @@ def test_under_overload_newcomers_wait_and_listeners_hear_no_gap(monkeypatch, ca
     assert any(listener.has_gap for listener in unlimited)
     finished_at, at_best = (max(listener.finished_at for listener in run) for run in (listeners, unlimited))
     assert finished_at < at_best / UTILISATION
+
+
+def test_a_flow_on_a_slow_host_serves_more_in_two_rounds_than_in_ten_steps(monkeypatch):
+    def audio_per_second(job_steps):
+        listeners = serve(monkeypatch, FlowOnASlowHost(job_steps), GROWING, burst(64), talker_speed=8)[1:]
+        assert not any(listener.has_gap for listener in listeners)
+        return 64 * sum(GROWING) / max(listener.finished_at - listener.arrived_at for listener in listeners)
+
+    assert audio_per_second(10) == pytest.approx(58, rel=0.1)  # As measured.
+    assert audio_per_second(2) > 90
 
 
 @pytest.mark.parametrize(("network", "step_seconds"), [(Flow(0.005), 0.06), (Vocoder(0.001), 0.012)])

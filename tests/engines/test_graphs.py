@@ -13,6 +13,17 @@ def test_bfloat16_is_downloaded_as_float32():
     assert result.tolist() == [1.5, -(2.0**100)]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_function_that_runs_several_times_updates_copies_of_its_arguments(device):
+    def add_and_count(sums, counts):
+        return sums.add_(counts.add_(1))
+
+    runner = CudaGraphRunner(add_and_count, [torch.tensor(0, device=device)] * 2, 4)
+    sums, counts = torch.tensor([0, 100, 200], device=device), np.array([0, 1, 2])
+    for _ in range(2):
+        assert runner(sums, counts, times=3).tolist() == [6, 109, 212]
+
+
 @pytest.mark.gpu
 def test_graphs_give_the_functions_results_and_compiling_runs_nothing():
     torch.manual_seed(0)

@@ -14,8 +14,10 @@ _LEAD_STEPS = 5
 _STRAINED_FULL_SHARE = 0.5
 _STRAINED_STEP_SECONDS = 0.05
 _SMOOTHING = 0.1
-_JOB_SHARE_OF_CHUNK = 0.4
-"""A batch of jobs may take this share of the time for which the shortest chunk plays."""
+_JOB_SHARE_OF_CHUNK = 0.48
+"""An urgent job may take this share of the time for which the shortest chunk plays, its wait included."""
+_WAITING_STEPS = 2
+"""It waits for the step that is running, which takes longer than most if it starts or ends jobs."""
 
 
 class Listener(Protocol):
@@ -76,7 +78,8 @@ class JobAdmission:
     deadline first supplies everyone as long as those shares add up to less than the whole.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, job_steps: int) -> None:
+        self._batch_share = _JOB_SHARE_OF_CHUNK * job_steps / (job_steps + _WAITING_STEPS)
         self._seconds_since_chunk = 0.0
         # Moving sums, whose ratio is the stage's time for one job.
         self._busy_seconds = 0.0
@@ -92,7 +95,7 @@ class JobAdmission:
         """All jobs of a batch take as long as the whole batch. Two at least, or batching would never be measured."""
         if not self._has_listeners_to_protect:
             return math.inf
-        return max(2, int(_JOB_SHARE_OF_CHUNK * self._shortest_chunk / self._job_seconds))
+        return max(2, int(self._batch_share * self._shortest_chunk / self._job_seconds))
 
     def newcomers(self, listeners: Iterable[Listener]) -> float:
         if not self._has_listeners_to_protect:

@@ -77,7 +77,9 @@ class BatchEngine:
         self._steps = 0
         self._step_items = 0
         self._step_seconds = 0.0
-        self._admission: Admission = JobAdmission() if isinstance(self._network, Iterative) else FrameAdmission()
+        self._admission: Admission = (
+            JobAdmission(self._network.job_steps) if isinstance(self._network, Iterative) else FrameAdmission()
+        )
 
     def open(self, message: Open) -> None:
         self._streams[message.request_id] = _Stream(message.request_id, message.playback)

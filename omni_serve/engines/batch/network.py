@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 from omni_serve.pipeline.payload import Payload
 
@@ -66,7 +66,8 @@ class BatchNetwork(Protocol[S]):
 class Iterative(Protocol):
     """A `BatchNetwork` whose item is one step of a job, and which has output only after a job's last step."""
 
-    is_iterative: Literal[True]
+    job_steps: int
+    """How many steps a job usually takes."""
 
 
 @runtime_checkable

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -39,8 +39,6 @@ class _Session:
 class DiffusionNetwork:
     """The class that a stage config names, with `engine: batch`. A subclass passes `load`, and has a `footprint`."""
 
-    is_iterative: Literal[True] = True
-
     def __init__(self, setting: StageContext, load: Callable[[], Denoiser[Any, Any]]) -> None:
         self.max_batch = min(setting.max_batch, setting.max_concurrency)
         self._on_gpu = setting.device == "cuda"
@@ -48,6 +46,7 @@ class DiffusionNetwork:
         self._cuda_stream = side_stream(setting.device)
         with self._cuda_stream():
             self.denoiser = load()
+        self.job_steps = self.denoiser.job_steps
 
     def open(self, slot: int) -> _Session:
         return _Session(self.denoiser.open_stream(slot))

@@ -68,6 +68,8 @@ class Denoiser(ABC, Generic[S, J]):
 
     max_batch_tokens: int
     """The most `num_tokens` in one `predict`, which bounds its memory and its time. A larger job runs alone."""
+    job_steps = 10
+    """The usual `num_steps` of a job that someone listens to. The fewer, the longer an urgent job waits for a step."""
 
     @abstractmethod
     def open_stream(self, slot: int) -> S:

@@ -44,12 +44,12 @@ class PackedGraphs:
         """The arguments and the result of `function` have a row for each tile. `padding` is one harmless tile's."""
         self._run = CudaGraphRunner(function, padding, BATCH_FRAMES // TILE_ROWS, sizes=GRAPH_TILES)
 
-    def __call__(self, jobs: Sequence[Sequence[Argument]]) -> list[torch.Tensor]:
-        """[padded frames, ...] for each job's arguments.
+    def __call__(self, jobs: Sequence[Sequence[Argument]], times: int = 1) -> list[torch.Tensor]:
+        """[padded frames, ...] for each job's arguments, from the last of that many passes.
 
         A `frame_layout` must be given as an array, because only arrays are padded anew for each pass.
         """
-        result = self._run(*map(_concatenate, zip(*jobs, strict=True))).flatten(0, 1).clone()
+        result = self._run(*map(_concatenate, zip(*jobs, strict=True)), times=times).flatten(0, 1).clone()
         return list(result.split([len(arguments[0]) * TILE_ROWS for arguments in jobs]))
 
 

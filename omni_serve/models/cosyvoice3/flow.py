@@ -40,6 +40,8 @@ from omni_serve.pipeline.payload import Payload
 from omni_serve.pipeline.stage import StageContext
 
 _NUM_STEPS = 10
+_ROUND_STEPS = 5
+"""The solver's steps in one step of the engine. They follow each other on the GPU, without waiting for the host."""
 _USUAL_JOB_FRAMES = 1536
 _CACHED_FRAMES_PER_STREAM = 2
 """The cache of clips grows with the stage's concurrency, to 20 s at 512 streams."""
@@ -108,6 +110,7 @@ class MelJob(Job):
 
 class MelDenoiser(Denoiser[CodeStream, MelJob]):
     max_batch_tokens = packed_graphs.GUIDED_BATCH_TOKENS
+    job_steps = _NUM_STEPS // _ROUND_STEPS
 
     def __init__(self, setting: StageContext) -> None:
         config = ModelConfig.read(setting.folder)
@@ -116,11 +119,12 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
         weights = Weights.open_pickle(setting.folder / "flow.pt", setting.device, setting.dtype)
         self._device = weights.device
         self._dtype = weights.dtype
-        self._schedule = EulerSchedule.cosine(_NUM_STEPS)
+        schedule = EulerSchedule.cosine(_NUM_STEPS)
+        self._step_sizes = torch.tensor(schedule.step_sizes).to(self._device)
         self._conditions = Conditions(weights, config.flow)
         cached_frames = _CACHED_FRAMES_PER_STREAM * setting.max_concurrency
         self._clips = ClipCache(cached_frames)
-        self._velocity = Velocity(weights / "decoder.estimator", config.flow, self._schedule, cached_frames)
+        self._velocity = Velocity(weights / "decoder.estimator", config.flow, schedule, cached_frames)
         weights.finish()
         self._noise = flow_noise(config).to(weights.device)
         mel = torch.zeros(TILE_ROWS, self._config.output_size)
@@ -131,8 +135,9 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
             layout,
             torch.from_numpy(_UNCACHED),
             torch.tensor(0),
+            torch.tensor(False),
         ]
-        self._graphs = packed_graphs.PackedGraphs(self._velocity, [row.to(self._device) for row in padding])
+        self._graphs = packed_graphs.PackedGraphs(self._take_step, [row.to(self._device) for row in padding])
 
     def open_stream(self, slot: int) -> CodeStream:
         return CodeStream(self._config)
@@ -161,7 +166,7 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
         elif clip:
             clip_tiles[: len(clip.frames) // TILE_ROWS, 2] = clip.frames[::TILE_ROWS]
         job = MelJob(
-            num_steps=_NUM_STEPS,
+            num_steps=self.job_steps,
             num_tokens=2 * (padded - skipped),
             mel=self._noise[skipped:padded].clone(),
             conditions=tiled(F.pad(conditions[skipped:length], (0, 0, 0, padded - length)).to(self._dtype)),
@@ -182,15 +187,31 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
         return self._clips.find(stream.clip_key, length) if length > 0 else None
 
     def predict(self, jobs: Sequence[MelJob]) -> list[torch.Tensor]:
-        return self._graphs(
-            [
-                (tiled(job.mel), job.conditions, job.layout, job.clip_tiles, np.full(len(job.layout), job.step))
-                for job in jobs
-            ]
-        )
+        """Each job's `mel` after another round."""
+        arguments = []
+        for job in jobs:
+            steps = np.full(len(job.layout), job.step * _ROUND_STEPS)
+            is_real = np.ones(len(job.layout), bool)
+            arguments.append((tiled(job.mel), job.conditions, job.layout, job.clip_tiles, steps, is_real))
+        return self._graphs(arguments, times=_ROUND_STEPS)
+
+    def _take_step(
+        self,
+        mel: torch.Tensor,
+        conditions: torch.Tensor,
+        layout: torch.Tensor,
+        clip_tiles: torch.Tensor,
+        steps: torch.Tensor,
+        is_real: torch.Tensor,
+    ) -> torch.Tensor:
+        """Updates `mel` and `steps` in place. Padding stands still, or it would grow from one batch to the next."""
+        velocity = self._velocity(mel, conditions, layout, clip_tiles, steps)
+        mel.addcmul_(velocity, (self._step_sizes[steps] * is_real)[:, None, None])
+        steps.add_(1).remainder_(_NUM_STEPS)
+        return mel
 
     def advance(self, job: MelJob, prediction: torch.Tensor) -> None:
-        job.mel.add_(prediction, alpha=self._schedule.step_sizes[job.step])
+        job.mel.copy_(prediction)
 
     def decode(self, stream: CodeStream, job: MelJob) -> Output:
         mel = download_mel(job.mel[job.new_frames])

@@ -41,6 +41,8 @@ from omni_serve.pipeline.payload import Payload
 from omni_serve.pipeline.stage import StageContext
 
 _NUM_STEPS = 10
+_ROUND_STEPS = 5
+"""The solver's steps in one step of the engine. They follow each other on the GPU, without waiting for the host."""
 _USUAL_JOB_FRAMES = 1536
 
 
@@ -52,15 +54,14 @@ def draw_noise(seed: int, num_frames: int) -> NDArray[np.float32]:
 class CodeStream:
     """One segment's codes, and what each of its blocks hands on to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
         self.prompt: FlowPrompt | None = None
         self.codes: list[int] = []
         self._block: Block | None = None
         """The next one to make, if the stream has blocks."""
         self.settled_states: torch.Tensor | None = None
-        """[steps, frames, mel bins]."""
-        self.modulations: torch.Tensor | None = None
-        """Its speaker's, from its first job on."""
+        """[frames, steps, mel bins]."""
         self.sent_samples = 0
         self._is_closed = False
         self._is_done = False
@@ -96,12 +97,12 @@ class CodeStream:
 @dataclass(kw_only=True, eq=False)
 class MelJob(Job):
     states: torch.Tensor
-    """[steps + 1, padded frames, mel bins]: the solver's state before each step, and then its result."""
-    settled_frames: int
-    """For this many frames, the state before each step is the last block's."""
+    """[padded frames, steps + 1, mel bins]: the solver's state before each step, and then its result."""
+    is_settled: NDArray[np.bool_]
+    """[tiles, frames]. For these frames, the state before each step is the last block's."""
     conditions: torch.Tensor
     layout: NDArray[np.int32]
-    modulations: torch.Tensor
+    slot: int
     speech_frames: slice
     """Those after the reference clip."""
     block: Block | None
@@ -109,6 +110,7 @@ class MelJob(Job):
 
 class MelDenoiser(Denoiser[CodeStream, MelJob]):
     max_batch_tokens = packed_graphs.GUIDED_BATCH_TOKENS
+    job_steps = _NUM_STEPS // _ROUND_STEPS
 
     def __init__(self, setting: StageContext) -> None:
         config = FlowConfig.read(setting.folder)
@@ -116,19 +118,22 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
         weights = _open_weights(setting.folder, setting.device, setting.dtype)
         self._device = weights.device
         self._dtype = weights.dtype
-        self._schedule = EulerSchedule.cosine(_NUM_STEPS)
+        schedule = EulerSchedule.cosine(_NUM_STEPS)
+        self._step_sizes = torch.tensor(schedule.step_sizes).to(self._device)
         self._embed_codes = CodeEmbedding(weights / "estimator.text_emb_layer", config, num_codes)
-        self._velocity = Velocity(weights / "estimator", config, self._schedule)
+        self._velocity = Velocity(weights / "estimator", config, schedule)
         weights.finish()
-        mel = torch.zeros(TILE_ROWS, MEL_BINS)
+        modulations = self._velocity.modulations(torch.zeros(SPEAKER_DIM, device=self._device))
+        self._modulations = modulations.new_zeros(setting.max_concurrency, *modulations.shape)  # Each slot's speaker's.
+        states = torch.zeros(TILE_ROWS, _NUM_STEPS + 1, MEL_BINS)
+        is_settled = torch.zeros(TILE_ROWS, dtype=torch.bool)
         conditions = torch.zeros(TILE_ROWS, MEL_BINS + config.speech_token_dim, dtype=self._dtype)
         layout = torch.from_numpy(frame_layout(np.array([1]))[0])
-        modulation = self._velocity.modulations(torch.zeros(SPEAKER_DIM, device=self._device))[0]
-        padding = [mel, conditions, layout, modulation, torch.tensor(0)]
-        self._graphs = packed_graphs.PackedGraphs(self._velocity, [row.to(self._device) for row in padding])
+        padding = [states, is_settled, conditions, layout, torch.tensor(0), torch.tensor(0)]
+        self._graphs = packed_graphs.PackedGraphs(self._take_step, [row.to(self._device) for row in padding])
 
     def open_stream(self, slot: int) -> CodeStream:
-        return CodeStream()
+        return CodeStream(slot)
 
     def prepare(self, stream: CodeStream) -> MelJob:
         prompt = stream.prompt
@@ -144,52 +149,66 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
         if prompt.block_sizes:
             visible = visible_frames(length, len(prompt.reference_codes), prompt.block_sizes)
 
-        states = torch.zeros(_NUM_STEPS + 1, padded, MEL_BINS, device=self._device)
-        states[0, :length] = to_device(draw_noise(prompt.seed, length), self._device)
+        states = torch.zeros(padded, _NUM_STEPS + 1, MEL_BINS, device=self._device)
+        states[:length, 0] = to_device(draw_noise(prompt.seed, length), self._device)
         settled_frames = 0
-        if stream.settled_states is not None:
-            settled_frames = stream.settled_states.shape[1]
-            states[:-1, :settled_frames] = stream.settled_states
+        if stream.settled_states is None:  # Its first job.
+            speaker_embedding = to_device(prompt.speaker_embedding, self._device)
+            self._modulations[stream.slot] = self._velocity.modulations(speaker_embedding)
+        else:
+            settled_frames = len(stream.settled_states)
+            states[:settled_frames, :-1] = stream.settled_states
             stream.settled_states = None
-        if stream.modulations is None:
-            stream.modulations = self._velocity.modulations(to_device(prompt.speaker_embedding, self._device))
         return MelJob(
-            num_steps=_NUM_STEPS,
+            num_steps=self.job_steps,
             num_tokens=2 * padded,
             states=states,
-            settled_frames=settled_frames,
+            is_settled=np.arange(padded).reshape(-1, TILE_ROWS) < settled_frames,
             conditions=tiled(F.pad(conditions.to(self._dtype), (0, 0, 0, padded - length))),
             layout=frame_layout(visible),
-            modulations=stream.modulations,
+            slot=stream.slot,
             speech_frames=slice(len(reference_mel), length),
             block=block,
         )
 
     def predict(self, jobs: Sequence[MelJob]) -> list[torch.Tensor]:
-        return self._graphs(
-            [
-                (
-                    tiled(job.states[job.step]),
-                    job.conditions,
-                    job.layout,
-                    job.modulations[job.step].expand(len(job.layout), -1, -1),
-                    np.full(len(job.layout), job.step),
-                )
-                for job in jobs
-            ]
-        )
+        """Each job's `states` after another round."""
+        arguments = []
+        for job in jobs:
+            slots = np.full(len(job.layout), job.slot)
+            steps = np.full(len(job.layout), job.step * _ROUND_STEPS)
+            arguments.append((tiled(job.states), job.is_settled, job.conditions, job.layout, slots, steps))
+        return self._graphs(arguments, times=_ROUND_STEPS)
+
+    def _take_step(
+        self,
+        states: torch.Tensor,
+        is_settled: torch.Tensor,
+        conditions: torch.Tensor,
+        layout: torch.Tensor,
+        slots: torch.Tensor,
+        steps: torch.Tensor,
+    ) -> torch.Tensor:
+        """Updates `states` and `steps` in place."""
+        tiles = torch.arange(len(states), device=states.device)
+        mel = states[tiles, :, steps]
+        velocity = self._velocity(mel, conditions, layout, self._modulations[slots, steps], steps)
+        mel.addcmul_(velocity, self._step_sizes[steps][:, None, None])
+        following = steps + 1
+        is_kept = is_settled & (following < _NUM_STEPS)[:, None]
+        states[tiles, :, following] = torch.where(is_kept[..., None], states[tiles, :, following], mel)
+        steps.copy_(following % _NUM_STEPS)
+        return states
 
     def advance(self, job: MelJob, prediction: torch.Tensor) -> None:
-        free = slice(0 if job.step + 1 == job.num_steps else job.settled_frames, None)
-        step_size = self._schedule.step_sizes[job.step]
-        torch.add(job.states[job.step, free], prediction[free], alpha=step_size, out=job.states[job.step + 1, free])
+        job.states.copy_(prediction)
 
     def decode(self, stream: CodeStream, job: MelJob) -> Output:
-        mel = download_mel(job.states[-1, job.speech_frames])
+        mel = download_mel(job.states[job.speech_frames, -1].contiguous())
         stop = len(mel) * FRAME_SAMPLES
         fade = 0
         if job.block is not None:
-            stream.settled_states = job.states[:-1, : job.speech_frames.start + job.block.settled_frames(len(mel))]
+            stream.settled_states = job.states[: job.speech_frames.start + job.block.settled_frames(len(mel)), :-1]
             stop -= job.block.held_samples
             fade = job.block.fade_samples
         span = MelSpan(mel=mel, start=stream.sent_samples, stop=stop, fade=fade)
@@ -215,13 +234,13 @@ class Flow(DiffusionNetwork):
             estimator.nbytes - embedding.nbytes + tables + (embedding / "text_blocks").nbytes * float32 // itemsize
         )
 
-        frame = MEL_BINS * float32 + (MEL_BINS + code_dim) * itemsize
+        frame = (_NUM_STEPS + 1) * MEL_BINS * float32 + (MEL_BINS + code_dim) * itemsize
         modulation = (6 * shape.depth + 2) * shape.dim * itemsize
         frames = packed_graphs.BATCH_FRAMES
-        graph_inputs = 2 * frames * frame + 5 * frames // TILE_ROWS * modulation
+        graph_inputs = 2 * frames * frame + 4 * frames // TILE_ROWS * modulation
         activations = guided_working_bytes(shape.dim, shape.ff_dim, itemsize, [(1, frames)])
         activations += 12 * MAX_FRAMES * code_dim * float32  # Those of the codes' embedding.
-        job = _USUAL_JOB_FRAMES * (frame + _NUM_STEPS * MEL_BINS * float32) + _NUM_STEPS * modulation
+        job = _USUAL_JOB_FRAMES * frame + _NUM_STEPS * modulation
         return Footprint(fixed=weights + graph_inputs + activations, per_stream=job)
 
 

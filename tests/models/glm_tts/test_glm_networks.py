@@ -171,6 +171,29 @@ def test_a_mel_that_is_not_finite_fails_only_its_own_stream(reference, flow):
     np.testing.assert_allclose(MelSpan.unpack(sound.payload).mel[::3, ::5], ORACLE["whole_mel"], atol=2e-5)
 
 
+def test_a_job_that_joins_a_round_late_keeps_its_own_step_and_speaker(reference, flow):
+    streams = [flow.open(slot) for slot in range(2)]
+    for stream, factor in zip(streams, (-1, 1), strict=True):
+        prompt, codes = flow_input(reference, "chinese", blocks=())
+        prompt.tensors["speaker_embedding"] *= factor
+        stream.feed(prompt)
+        stream.feed(codes)
+        stream.close()
+    early, late = ((stream, 1) for stream in streams)
+    assert flow.launch([early]).result() == [None]
+    other, unfinished = flow.launch([early, late]).result()
+    (own,) = flow.launch([late]).result()
+    assert unfinished is None
+    np.testing.assert_allclose(MelSpan.unpack(own.payload).mel[::3, ::5], ORACLE["whole_mel"], atol=2e-5)
+    assert np.abs(MelSpan.unpack(other.payload).mel[::3, ::5] - ORACLE["whole_mel"]).max() > 1e-3
+
+
+def test_a_graphs_padding_does_not_reach_the_pitch(vocoder):
+    mel = np.pad(noise("mel", (12, 80)).numpy(), ((1, 7), (0, 0)))
+    is_real = mel.any(axis=1)
+    torch.testing.assert_close(vocoder._pitch(mel, is_real)[:13].clone(), vocoder._pitch(mel[:13], is_real[:13]))
+
+
 def test_bfloat16_is_close_to_float32(folder, reference, flow, vocoder):
     codes = flow_input(reference, "cut", blocks=())
     (mel,) = run(flow, codes)
