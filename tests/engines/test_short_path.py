@@ -87,6 +87,7 @@ def decode(clock, playback, frames, seconds):
     """Take one step on a batch that needs `seconds`. Returns the chunks that it sent."""
     running = SimpleNamespace(done=lambda: clock.now >= seconds, result=lambda: [Output(Payload({}), 0.16)])
     network = mock.Mock(max_batch=256)
+    del network.job_steps  # Else it would pass for a flow.
     sent = []
     network.launch.return_value = running
     network.open.return_value.pending = frames
