@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from omni_serve.kernels.online_softmax import add_keys
 from omni_serve.kernels.support import accelerated, is_power_of_two
 
 _NORM_EPS = 1e-5
@@ -142,10 +143,5 @@ def _attend_to_cache(
         values = tl.load(keys_ptr + SIDES * WIDTH, row[:, None] < ROWS, 0.0)
         is_visible = tl.load(visible_ptr + row, row < ROWS, 0) != 0
         scores = tl.where(is_visible[None, :], tl.dot(q, tl.trans(keys)) * DIM**-0.5, -float("inf"))
-        new_max = tl.maximum(running_max, tl.max(scores, 1))
-        rescale = tl.exp(running_max - new_max)
-        weights = tl.exp(scores - new_max[:, None])
-        y = tl.dot(weights.to(values.dtype), values, y * rescale[:, None])
-        total = total * rescale + tl.sum(weights, 1)
-        running_max = new_max
+        y, total, running_max = add_keys(y, total, running_max, scores, values, BASE_2=False)
     tl.store(y_ptr + token * WIDTH + column, y / total[:, None], frame < frames)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from omni_serve.kernels.mish import mish
 from omni_serve.kernels.support import accelerated
 
 _NORM_EPS = 1e-5
@@ -77,10 +78,7 @@ def _conv_windows(
         x = tl.where(inside, x - tl.sum(x) / DIM, 0.0)
         x *= tl.rsqrt(tl.sum(x * x) / DIM + eps) * tl.load(norm_ptr + lane, inside).to(tl.float32)
         x += tl.load(norm_ptr + DIM + lane, inside).to(tl.float32)
-        # Mish: tanh(softplus(x)) is n / (n + 2), which is 1 in float32 well before x is 20.
-        exponential = tl.exp(tl.minimum(x, 20.0))
-        n = exponential * (exponential + 2)
-        x *= n / (n + 2)
+        x = mish(x)
     earlier = tl.load(history_ptr + in_history + row * DIM, inside & (row < REACH), 0.0)
     x = tl.where(row < REACH, earlier, x.to(earlier.dtype))
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from omni_serve.kernels.mish import mish
 from omni_serve.kernels.prefix import TILE_ROWS, Prefixes
 
 
@@ -116,7 +117,5 @@ def _grouped_conv_mish(
         x = tl.load(x_ptr + offsets + shift * CHANNELS, (start <= shift) & (shift < stop) & (lane < WIDTH), 0.0)
         y = tl.dot(x, tl.load(weight_ptr + tap * TAP, is_weight, 0.0), y, input_precision="ieee")
     y += tl.load(bias_ptr + group * WIDTH + lane, lane < WIDTH, 0.0).to(tl.float32)
-    # tanh(softplus(y)) is n / (n + 2), where n = e^y (e^y + 2). In float32 that is 1 long before e^y overflows.
-    exp = tl.exp(tl.minimum(y, 20.0))
-    n = exp * (exp + 2)
-    tl.store(y_ptr + offsets, y * (n / (n + 2)), (row < rows) & (lane < WIDTH))
+    y = mish(y)
+    tl.store(y_ptr + offsets, y, (row < rows) & (lane < WIDTH))

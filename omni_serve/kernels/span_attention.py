@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+from omni_serve.kernels.online_softmax import add_keys
 from omni_serve.kernels.prefix import TILE_ROWS, Prefixes
 
 
@@ -94,22 +95,13 @@ def _span_attention(
             cached_ptr = cache_ptr + (first_row + tl.arange(0, BLOCK_N))[:, None] * (2 * WIDTH) + column
             cached_scores = tl.dot(q, tl.trans(tl.load(cached_ptr, lane < DIM, 0.0)), input_precision="ieee") * SCALE
             cached_values = tl.load(cached_ptr + WIDTH, lane < DIM, 0.0)
-            y, total, running_max = _add_keys(y, total, running_max, cached_scores, cached_values)
+            y, total, running_max = add_keys(y, total, running_max, cached_scores, cached_values, BASE_2=True)
     for first_key in range(tl.min(start), tile_stop, BLOCK_N):
         key = first_key + tl.arange(0, BLOCK_N)
         keys_ptr = qkv_ptr + key[:, None] * (3 * WIDTH) + WIDTH + column
         exists = (key[:, None] < tile_stop) & (lane < DIM)
         scores = tl.dot(q, tl.trans(tl.load(keys_ptr, exists, 0.0)), input_precision="ieee") * SCALE
         scores = tl.where((key[None, :] >= start[:, None]) & (key[None, :] < stop[:, None]), scores, -float("inf"))
-        y, total, running_max = _add_keys(y, total, running_max, scores, tl.load(keys_ptr + WIDTH, exists, 0.0))
+        values = tl.load(keys_ptr + WIDTH, exists, 0.0)
+        y, total, running_max = add_keys(y, total, running_max, scores, values, BASE_2=True)
     tl.store(y_ptr + row[:, None] * WIDTH + column, y / total[:, None], (tile_row[:, None] < rows) & (lane < DIM))
-
-
-@triton.jit
-def _add_keys(y, total, running_max, scores, values):
-    """One step of an online softmax, as in FlashAttention."""
-    new_max = tl.maximum(running_max, tl.max(scores, 1))
-    rescale = tl.exp2(running_max - new_max)
-    weights = tl.exp2(scores - new_max[:, None])
-    y = tl.dot(weights.to(values.dtype), values, y * rescale[:, None], input_precision="ieee")
-    return y, total * rescale + tl.sum(weights, 1), new_max
