@@ -1,6 +1,7 @@
 """The denoisers of SANA and SANA Sprint, which give the pictures of diffusers' pipelines for them."""
 
 import inspect
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -33,7 +34,6 @@ _BINS = {
     64: pipeline_sana.ASPECT_RATIO_2048_BIN,
     128: pipeline_sana.ASPECT_RATIO_4096_BIN,
 }
-"""The sizes that a checkpoint was trained on, by its transformer's `sample_size`."""
 _MAX_BATCH_TOKENS = 4 * 1024
 """Two guided pictures of 1024x1024, which fill an H100. In a larger batch, the first would only wait for the rest."""
 _GRAPH_RATIOS = ((1, 1), (4, 3), (3, 2), (16, 9))
@@ -55,8 +55,10 @@ class SanaJob(ImageJob):
 
 
 class SanaDenoiser(ImageDenoiser[SanaJob]):
-    max_batch_tokens = _MAX_BATCH_TOKENS
-    bins: ClassVar[dict[int, dict[str, list[float]]]] = _BINS
+    """What pictures and videos share: the prompts, the sizes, the guidance and the transformer's arguments."""
+
+    bins: ClassVar[dict[int, dict[str, list[float]]]]
+    """The sizes that a checkpoint was trained on, by its transformer's `sample_size`."""
 
     def __init__(self, pipeline: Any) -> None:
         super().__init__(pipeline)
@@ -111,46 +113,18 @@ class SanaDenoiser(ImageDenoiser[SanaJob]):
             torch.stack([mask for job in jobs for mask in job.masks]),
         ]
 
+    @abstractmethod
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        latents, timesteps, prompts, masks = inputs
-        return self.run_transformer(latents, timesteps * self.config.timestep_scale, prompts, masks).float()
+        """The prediction for each row, in float32."""
 
-    def compiled_modules(self) -> Iterable[torch.nn.Module]:
-        """The blocks have fused kernels, so only rounding to FP8 is left to compile."""
-        return [module for module in self.pipeline.transformer.modules() if isinstance(module, Fp8Linear)]
-
-    def run_examples(self) -> None:
-        """Also has the VAE's kernels compiled, and cuDNN plan for the default size."""
-        super().run_examples()
-        job = self.prepare_input(ImageInput(prompt="A", seed=0))
-        self.decode_latents(job, job.latents)
-
-    def compile_examples(self) -> list[list[ImageInput]]:
-        """PyTorch compiles a batch of one row apart from all larger ones."""
-        unguided = ImageInput(prompt="A", seed=0, width=1152, height=896, guidance_scale=1)
-        return [[unguided], [unguided] * 3]
-
-    def capture_graphs(self) -> None:
-        self._prompts.capture_graph()
-        sizes = dict.fromkeys(size for ratio in _GRAPH_RATIOS for size in (ratio, ratio[::-1]))
-        requests = [ImageInput(prompt="A", seed=0, width=width, height=height) for width, height in sizes]
-        for job in sorted(map(self.prepare_input, requests), key=lambda job: -job.output_tokens):
-            row = [argument[0] for argument in self.stack_inputs([job])]
-            self.graphs.capture(job.latents.shape, row, max_rows=min(4, _MAX_BATCH_TOKENS // job.output_tokens))
-
-    def advance(self, job: SanaJob, prediction: torch.Tensor) -> None:
-        velocity = self.guide(job, prediction)
-        if job.request.num_previews:
-            job.denoised = job.latents - job.scheduler.sigmas[job.step] * velocity
-        job.latents = job.scheduler.step(velocity, job.timestep, job.latents, generator=job.generator).prev_sample
+    @abstractmethod
+    def draw_latents(self, request: ImageInput, size: tuple[int, int], generator: torch.Generator) -> torch.Tensor:
+        """Where the solver starts, for a height and a width out of `bins`."""
 
     def decode_latents(self, job: SanaJob, latents: torch.Tensor) -> torch.Tensor:
         vae = self.pipeline.vae
         image = vae.decode(latents.to(vae.dtype) / vae.config.scaling_factor).sample
         return resize_and_crop(image, job.width, job.height)[0]
-
-    def draw_latents(self, request: ImageInput, size: tuple[int, int], generator: torch.Generator) -> torch.Tensor:
-        return self.pipeline.prepare_latents(1, self.config.in_channels, *size, torch.float32, self.device, generator)
 
     def guide(self, job: SanaJob, prediction: torch.Tensor) -> torch.Tensor:
         velocities = prediction[:, : self.config.in_channels]  # Any further channels are a learned variance.
@@ -184,7 +158,50 @@ class SanaDenoiser(ImageDenoiser[SanaJob]):
         ).sample
 
 
-class SprintDenoiser(SanaDenoiser):
+class SanaImageDenoiser(SanaDenoiser):
+    """Pictures, on fused kernels and in CUDA graphs."""
+
+    max_batch_tokens = _MAX_BATCH_TOKENS
+    bins = _BINS
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        latents, timesteps, prompts, masks = inputs
+        return self.run_transformer(latents, timesteps * self.config.timestep_scale, prompts, masks).float()
+
+    def compiled_modules(self) -> Iterable[torch.nn.Module]:
+        """The blocks have fused kernels, so only rounding to FP8 is left to compile."""
+        return [module for module in self.pipeline.transformer.modules() if isinstance(module, Fp8Linear)]
+
+    def run_examples(self) -> None:
+        """Also has the VAE's kernels compiled, and cuDNN plan for the default size."""
+        super().run_examples()
+        job = self.prepare_input(ImageInput(prompt="A", seed=0))
+        self.decode_latents(job, job.latents)
+
+    def compile_examples(self) -> list[list[ImageInput]]:
+        """PyTorch compiles a batch of one row apart from all larger ones."""
+        unguided = ImageInput(prompt="A", seed=0, width=1152, height=896, guidance_scale=1)
+        return [[unguided], [unguided] * 3]
+
+    def capture_graphs(self) -> None:
+        self._prompts.capture_graph()
+        sizes = dict.fromkeys(size for ratio in _GRAPH_RATIOS for size in (ratio, ratio[::-1]))
+        requests = [ImageInput(prompt="A", seed=0, width=width, height=height) for width, height in sizes]
+        for job in sorted(map(self.prepare_input, requests), key=lambda job: -job.output_tokens):
+            row = [argument[0] for argument in self.stack_inputs([job])]
+            self.graphs.capture(job.latents.shape, row, max_rows=min(4, _MAX_BATCH_TOKENS // job.output_tokens))
+
+    def advance(self, job: SanaJob, prediction: torch.Tensor) -> None:
+        velocity = self.guide(job, prediction)
+        if job.request.num_previews:
+            job.denoised = job.latents - job.scheduler.sigmas[job.step] * velocity
+        job.latents = job.scheduler.step(velocity, job.timestep, job.latents, generator=job.generator).prev_sample
+
+    def draw_latents(self, request: ImageInput, size: tuple[int, int], generator: torch.Generator) -> torch.Tensor:
+        return self.pipeline.prepare_latents(1, self.config.in_channels, *size, torch.float32, self.device, generator)
+
+
+class SprintDenoiser(SanaImageDenoiser):
     """A consistency model on TrigFlow, whose time is an angle. Its guidance is an input, and takes no second row.
 
     The transformer was trained by flow matching, so its input and its output are converted between the two.
@@ -244,7 +261,7 @@ def resize_and_crop(image: torch.Tensor, width: int, height: int) -> torch.Tenso
 class Sana(TransformerNetwork):
     def create_denoiser(self, pipeline: Any, setting: StageContext) -> SanaDenoiser:
         fuse(pipeline)
-        return (SprintDenoiser if type(pipeline).__name__ == SPRINT else SanaDenoiser)(pipeline)
+        return (SprintDenoiser if type(pipeline).__name__ == SPRINT else SanaImageDenoiser)(pipeline)
 
     @staticmethod
     def footprint(folder: Path, dtype: str, options: DiffusionOptions = DEFAULT_OPTIONS) -> Footprint:

@@ -1,6 +1,6 @@
 """SANA-Video's denoiser, which gives the frames of diffusers' two pipelines for it: from text, and from a picture."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +15,6 @@ from omni_serve.checkpoints import read_json
 from omni_serve.engines.batch.network import Output
 from omni_serve.engines.diffusion.network import PayloadQueue
 from omni_serve.errors import StartupError
-from omni_serve.models.image.denoiser import ImageDenoiser
 from omni_serve.models.image.loading import pipeline_footprint, send_heartbeats
 from omni_serve.models.image.network import TransformerNetwork
 from omni_serve.models.image.videos import video_output
@@ -40,7 +39,10 @@ ELEMENTS_PER_FRAME_PIXEL = 16
 
 
 class SanaVideoDenoiser(SanaDenoiser):
-    """With a first frame, the first latent frame is that picture's. It has the time 0, and is never stepped."""
+    """With a first frame, the first latent frame is that picture's. It has the time 0, and is never stepped.
+
+    It has no CUDA graphs, since even the shortest video keeps the GPU busy.
+    """
 
     input_schema = VideoInput
     max_batch_tokens = 64 * 1024
@@ -70,20 +72,11 @@ class SanaVideoDenoiser(SanaDenoiser):
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         return self.run_transformer(*inputs).float()
 
-    def compiled_modules(self) -> Iterable[torch.nn.Module]:
-        return self.pipeline.transformer.transformer_blocks
-
-    def run_examples(self) -> None:
-        ImageDenoiser.run_examples(self)
-
     def compile_examples(self) -> list[list[ImageInput]]:
         """Videos from text and from a picture, guided and not."""
         from_text = VideoInput(prompt="A", seed=0, width=832, height=480, num_frames=9, fps=_CAPABILITIES.fps)
         from_picture = from_text.with_sources([np.zeros((64, 96, 3), np.uint8)])
         return [[replace(video, guidance_scale=scale)] for video in (from_text, from_picture) for scale in (1, 2)]
-
-    def capture_graphs(self) -> None:
-        """None: even the shortest video keeps the GPU busy."""
 
     def advance(self, job: SanaJob, prediction: torch.Tensor) -> None:
         given = len(job.request.source_shapes)
