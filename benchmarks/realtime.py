@@ -27,6 +27,8 @@ import numpy as np
 import soundfile
 import soxr
 
+from omni_serve.bench.listener import Listener
+
 RATE = 24_000
 FRAME_SECONDS = 0.02
 FRAME_BYTES = round(2 * RATE * FRAME_SECONDS)
@@ -78,30 +80,26 @@ class Caller:
 
     async def _listen(self) -> float:
         """Receives one reply, and returns when it will have been played."""
-        stopped_at = 0.0
-        runs_out_at = None
-        has_gap = False
-        seconds_left = self._options.reply_seconds
+        listener = Listener(asked_at=0.0, least_seconds=0.0)
+        wanted = self._options.reply_seconds
         while (event := await self._socket.receive_json())["type"] != "response.done":
             now = time.monotonic()
             if event["type"] == "error" and event["error"]["code"] != "response_cancel_not_active":
                 self._results.outcomes["error"] += 1
             elif event["type"] == "input_audio_buffer.speech_stopped":
-                stopped_at = now
-            elif event["type"] == "response.output_audio.delta" and seconds_left > 0:
-                if runs_out_at is None:
-                    self._results.first_sound.append(now - stopped_at)
-                has_gap |= runs_out_at is not None and now > runs_out_at
-                seconds = min(seconds_left, len(base64.b64decode(event["delta"])) / 2 / RATE)
-                runs_out_at = max(now, runs_out_at or 0) + seconds
-                seconds_left -= seconds
-                if seconds_left <= 0:
+                listener.asked_at = now
+            elif event["type"] == "response.output_audio.delta" and listener.seconds < wanted:
+                was_silent = listener.first_sound is None
+                listener.hear(min(wanted, listener.seconds + len(base64.b64decode(event["delta"])) / 2 / RATE), now)
+                if was_silent and listener.first_sound is not None:
+                    self._results.first_sound.append(listener.first_sound)
+                if listener.seconds == wanted:
                     await self._socket.send_json({"type": "response.cancel"})
         response = event["response"]
         outcome = (response["status_details"] or {}).get("reason", response["status"])
-        self._results.outcomes["silent" if outcome in ANSWERED and runs_out_at is None else outcome] += 1
-        self._results.replies_with_gaps += has_gap
-        return max(time.monotonic(), runs_out_at or 0)
+        self._results.outcomes["silent" if outcome in ANSWERED and not listener.seconds else outcome] += 1
+        self._results.replies_with_gaps += listener.has_gap
+        return max(time.monotonic(), listener.runs_out_at)
 
 
 async def measure(options: argparse.Namespace, speech: list[str], calls: int) -> dict[str, Any]:

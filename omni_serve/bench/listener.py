@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-_FIRST_FRAME_SECONDS = 0.08
-"""The first sound counts only once more than this much audio has arrived, so a tiny first chunk gains nothing."""
-
 
 @dataclass(slots=True)
 class Listener:
@@ -14,21 +11,24 @@ class Listener:
     """On the monotonic clock."""
     first_audible: float = 0.0
     """How many seconds of silence the reply opens with, where that is known."""
+    least_seconds: float = 0.08
+    """The first sound counts only once more than this much audio has arrived, so a tiny first chunk gains nothing."""
     first_sound: float | None = None
     """In seconds after `asked_at`."""
     has_gap: bool = False
     """Whether the audio ran out after the first sound."""
     seconds: float = 0.0
     """Of the audio that has arrived."""
-    _runs_out_at: float = 0.0
+    runs_out_at: float = 0.0
+    """When that audio will have been played."""
 
     def hear(self, total_seconds: float, now: float) -> None:
         """A piece has arrived. `total_seconds` counts all the audio so far."""
         if total_seconds == self.seconds:  # A header, or part of a packet.
             return
         if self.first_sound is not None:
-            self.has_gap |= now > self._runs_out_at
-        elif total_seconds > max(self.first_audible, _FIRST_FRAME_SECONDS):
+            self.has_gap |= now > self.runs_out_at
+        elif total_seconds > max(self.first_audible, self.least_seconds):
             self.first_sound = now - self.asked_at
-        self._runs_out_at = max(now, self._runs_out_at) + total_seconds - self.seconds
+        self.runs_out_at = max(now, self.runs_out_at) + total_seconds - self.seconds
         self.seconds = total_seconds

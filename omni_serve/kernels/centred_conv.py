@@ -18,12 +18,18 @@ def centred_conv(conv: Conv, x: torch.Tensor, residual: torch.Tensor | None = No
 
 
 def centred_conv_ref(conv: Conv, x: torch.Tensor, residual: torch.Tensor | None) -> ConvOutputs:
-    y = F.conv1d(x.T, conv.weight.mT, padding=(conv.reach + 1) // 2, dilation=conv.dilation).T.contiguous() + conv.bias
+    y = F.conv1d(x.T, conv.weight.mT, padding=(conv.reach + 1) // 2, dilation=conv.dilation).T.contiguous()
+    y, activated = conv_epilogue(conv, y.float(), residual)
+    return y.to(x.dtype), activated.to(x.dtype)
+
+
+def conv_epilogue(conv: Conv, y: torch.Tensor, residual: torch.Tensor | None) -> ConvOutputs:
+    """The bias, the residual and the Snake that follow a convolution in float32. It overwrites `y`."""
+    y += conv.bias
     if residual is not None:
         y += residual
     activated = y if conv.snake is None else torch.addcmul(y, (conv.snake[0] * y).sin_().square_(), conv.snake[1])
-    activated = activated.to(x.dtype)
-    return y.to(x.dtype) if conv.keep_pre_activation else activated, activated
+    return y if conv.keep_pre_activation else activated, activated
 
 
 def centred_conv_kernel(conv: Conv, x: torch.Tensor, residual: torch.Tensor | None) -> ConvOutputs:

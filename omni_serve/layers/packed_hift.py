@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from omni_serve.errors import StartupError
 from omni_serve.kernels.causal_conv import Conv, ConvOutputs, causal_conv
+from omni_serve.kernels.centred_conv import conv_epilogue
 from omni_serve.layers.channels_last import conv1d
 from omni_serve.layers.hift import ShortStft, SourceFusion, load_normed_conv, to_spectrum
 from omni_serve.layers.hift_config import HiftConfig, IstftConfig, PitchPredictorConfig
@@ -154,13 +155,7 @@ class _Tf32Conv:
 
     def __call__(self, x: torch.Tensor, rows: _Rows, residual: torch.Tensor | None = None) -> ConvOutputs:
         conv = self._conv
-        y = conv1d(rows.masked(x)[None], conv.weight, conv.dilation)[0].add_(conv.bias)
-        if residual is not None:
-            y += residual
-        if conv.snake is None:
-            return y, y
-        a, b = conv.snake
-        return y, torch.addcmul(y, b, (a * y).sin_().square_())
+        return conv_epilogue(conv, conv1d(rows.masked(x)[None], conv.weight, conv.dilation)[0], residual)
 
 
 class _Level:

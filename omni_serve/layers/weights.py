@@ -114,7 +114,7 @@ class Weights:
     def take(self, name: str, *shape: int) -> torch.Tensor:
         """Loads a tensor in the network's dtype."""
         self._release_temporaries(prod(shape))
-        return self.cast(self._load(name, shape))
+        return self._load(name, shape).to(self.dtype).contiguous()
 
     def take_float32(self, name: str, *shape: int) -> torch.Tensor:
         """Loads a tensor in float32, so that it can be combined with others and then rounded only once, by `cast`."""

@@ -14,6 +14,10 @@ BATCH_FRAMES = 6144
 """The most frames in one pass, over all its jobs. No job may be longer."""
 GUIDED_BATCH_TOKENS = 2 * BATCH_FRAMES
 """The `max_batch_tokens` for jobs that run on both sides of a guidance."""
+USUAL_JOB_FRAMES = 1536
+"""The length of job that the memory plan counts for each stream."""
+ROUND_STEPS = 5
+"""The solver's steps in one step of the engine. They follow each other on the GPU, without waiting for the host."""
 GRAPH_TILES = (*range(2, 12), *range(12, 32, 2), *range(32, 64, 4), *range(64, BATCH_FRAMES // TILE_ROWS + 1, 8))
 
 Argument = torch.Tensor | NDArray[Any]

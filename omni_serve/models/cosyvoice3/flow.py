@@ -23,7 +23,7 @@ from omni_serve.engines.batch.network import Output
 from omni_serve.engines.diffusion import packed_graphs
 from omni_serve.engines.diffusion.engine import DiffusionNetwork
 from omni_serve.engines.diffusion.network import Denoiser, Job
-from omni_serve.engines.diffusion.packed_graphs import TILE_ROWS, frame_layout, tiled
+from omni_serve.engines.diffusion.packed_graphs import ROUND_STEPS, TILE_ROWS, USUAL_JOB_FRAMES, frame_layout, tiled
 from omni_serve.engines.graphs import to_device
 from omni_serve.layers.dit import guided_working_bytes
 from omni_serve.layers.flow_matching import EulerSchedule, download_mel
@@ -40,9 +40,6 @@ from omni_serve.pipeline.payload import Payload
 from omni_serve.pipeline.stage import StageContext
 
 _NUM_STEPS = 10
-_ROUND_STEPS = 5
-"""The solver's steps in one step of the engine. They follow each other on the GPU, without waiting for the host."""
-_USUAL_JOB_FRAMES = 1536
 _CACHED_FRAMES_PER_STREAM = 2
 """The cache of clips grows with the stage's concurrency, to 20 s at 512 streams."""
 _UNCACHED = np.array([0, 0, -1], np.int32)
@@ -110,7 +107,7 @@ class MelJob(Job):
 
 class MelDenoiser(Denoiser[CodeStream, MelJob]):
     max_batch_tokens = packed_graphs.GUIDED_BATCH_TOKENS
-    job_steps = _NUM_STEPS // _ROUND_STEPS
+    job_steps = _NUM_STEPS // ROUND_STEPS
 
     def __init__(self, setting: StageContext) -> None:
         config = ModelConfig.read(setting.folder)
@@ -190,10 +187,10 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
         """Each job's `mel` after another round."""
         arguments = []
         for job in jobs:
-            steps = np.full(len(job.layout), job.step * _ROUND_STEPS)
+            steps = np.full(len(job.layout), job.step * ROUND_STEPS)
             is_real = np.ones(len(job.layout), bool)
             arguments.append((tiled(job.mel), job.conditions, job.layout, job.clip_tiles, steps, is_real))
-        return self._graphs(arguments, times=_ROUND_STEPS)
+        return self._graphs(arguments, times=ROUND_STEPS)
 
     def _take_step(
         self,
@@ -240,5 +237,5 @@ class Flow(DiffusionNetwork):
         activations = guided_working_bytes(dit.dim, dit.ff_mult * dit.dim, itemsize, [(1, frames)])
         cache = _CACHED_FRAMES_PER_STREAM * 2 * _NUM_STEPS * sum(cache_widths(config)) * itemsize
         return Footprint(
-            fixed=weights.nbytes - tabulated + graph_inputs + activations, per_stream=_USUAL_JOB_FRAMES * frame + cache
+            fixed=weights.nbytes - tabulated + graph_inputs + activations, per_stream=USUAL_JOB_FRAMES * frame + cache
         )

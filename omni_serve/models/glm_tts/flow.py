@@ -17,7 +17,7 @@ from omni_serve.engines.batch.network import Output
 from omni_serve.engines.diffusion import packed_graphs
 from omni_serve.engines.diffusion.engine import DiffusionNetwork
 from omni_serve.engines.diffusion.network import Denoiser, Job
-from omni_serve.engines.diffusion.packed_graphs import TILE_ROWS, frame_layout, tiled
+from omni_serve.engines.diffusion.packed_graphs import ROUND_STEPS, TILE_ROWS, USUAL_JOB_FRAMES, frame_layout, tiled
 from omni_serve.engines.graphs import to_device
 from omni_serve.layers.dit import guided_working_bytes
 from omni_serve.layers.flow_matching import EulerSchedule, download_mel
@@ -41,9 +41,6 @@ from omni_serve.pipeline.payload import Payload
 from omni_serve.pipeline.stage import StageContext
 
 _NUM_STEPS = 10
-_ROUND_STEPS = 5
-"""The solver's steps in one step of the engine. They follow each other on the GPU, without waiting for the host."""
-_USUAL_JOB_FRAMES = 1536
 
 
 def draw_noise(seed: int, num_frames: int) -> NDArray[np.float32]:
@@ -110,7 +107,7 @@ class MelJob(Job):
 
 class MelDenoiser(Denoiser[CodeStream, MelJob]):
     max_batch_tokens = packed_graphs.GUIDED_BATCH_TOKENS
-    job_steps = _NUM_STEPS // _ROUND_STEPS
+    job_steps = _NUM_STEPS // ROUND_STEPS
 
     def __init__(self, setting: StageContext) -> None:
         config = FlowConfig.read(setting.folder)
@@ -176,9 +173,9 @@ class MelDenoiser(Denoiser[CodeStream, MelJob]):
         arguments = []
         for job in jobs:
             slots = np.full(len(job.layout), job.slot)
-            steps = np.full(len(job.layout), job.step * _ROUND_STEPS)
+            steps = np.full(len(job.layout), job.step * ROUND_STEPS)
             arguments.append((tiled(job.states), job.is_settled, job.conditions, job.layout, slots, steps))
-        return self._graphs(arguments, times=_ROUND_STEPS)
+        return self._graphs(arguments, times=ROUND_STEPS)
 
     def _take_step(
         self,
@@ -240,7 +237,7 @@ class Flow(DiffusionNetwork):
         graph_inputs = 2 * frames * frame + 4 * frames // TILE_ROWS * modulation
         activations = guided_working_bytes(shape.dim, shape.ff_dim, itemsize, [(1, frames)])
         activations += 12 * MAX_FRAMES * code_dim * float32  # Those of the codes' embedding.
-        job = _USUAL_JOB_FRAMES * frame + _NUM_STEPS * modulation
+        job = USUAL_JOB_FRAMES * frame + _NUM_STEPS * modulation
         return Footprint(fixed=weights + graph_inputs + activations, per_stream=job)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from omni_serve.layers.masks import additive_mask
+
 MIN_UNMASKED_PATCHES = 2048
 """A row this long fills a GPU by itself. Shorter rows share one call, with a mask."""
 
@@ -29,8 +31,7 @@ def padding_arguments(text_mask: torch.Tensor, num_patches: int, dtype: torch.dt
     if num_patches >= MIN_UNMASKED_PATCHES:
         text_lengths[:, 0] = text_mask.sum(1).cpu()
         text_lengths[:, 1] = text_mask.shape[1]
-    bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-    return {"bias": bias, "text_lengths": text_lengths}
+    return {"bias": additive_mask(visible, dtype), "text_lengths": text_lengths}
 
 
 class JointAttention:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from omni_serve.engines.diffusion.shape_graphs import ShapeGraphs
+from omni_serve.layers.masks import additive_mask
 
 POSITIONS = 300
 """How many the transformer reads."""
@@ -47,7 +48,7 @@ class PromptEncoder:
         """transformers would read the padding mask on the host, so it is given a finished bias."""
         encoder = self._pipeline.text_encoder
         visible = mask.bool()[:, None, None].expand(-1, 1, self._length, -1).tril()
-        bias = torch.zeros_like(visible, dtype=encoder.dtype).masked_fill_(~visible, torch.finfo(encoder.dtype).min)
+        bias = additive_mask(visible, encoder.dtype)
         return _kept(encoder(ids, attention_mask=bias, use_cache=False)[0]).float()
 
 
