@@ -1,6 +1,6 @@
 """Runs a network of the batch or the diffusion engine on one stream."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,8 +54,12 @@ def _record_steps(denoiser: Denoiser[Any, Any], recording: Recording) -> None:
             for index, part in enumerate(prediction):
                 recording.add(f"predictions[{index}]", part)
             prediction = tuple(recording.follow("predictions", part) for part in prediction)
+        elif isinstance(prediction, Mapping):  # The frames and the sound.
+            for name, part in prediction.items():
+                recording.add(f"prediction of the {name}", part.float())
         elif prediction is not None:
-            recording.add("later predictions" if job.step else "first prediction", prediction.float())
+            branches = torch.stack(prediction) if isinstance(prediction, list) else prediction
+            recording.add("later predictions" if job.step else "first prediction", branches.float())
         advance(job, prediction)
         follow_latents(job)
 

@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from safetensors import safe_open
 
 from omni_serve.engines.ar.network import FrameNetwork
+from omni_serve.layers.weights import Weights
 from omni_serve.models.image import loading
 from omni_serve.models.image.loading import load_network
+from omni_serve.models.minimax_h3.loading import load_weights
 from omni_serve.pipeline.stage import StageContext
 
 
@@ -38,8 +40,17 @@ def build(network_class: Any, context: StageContext, max_bytes: float) -> tuple[
         return network_class(context), context
     if issubclass(network_class, FrameNetwork) and context.dtype == "float32":
         context = replace(context, device="cpu")
-    with patch.object(loading, "load_network", partial(_load_offloaded, context.device)):
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(loading, "load_network", partial(_load_offloaded, context.device)))
+        if network_class.__name__ == "MiniMaxH3" and context.dtype == "float32":
+            patches.enter_context(patch(f"{network_class.__module__}.load_weights", _load_with_blocks_offloaded))
         return network_class(context), context
+
+
+def _load_with_blocks_offloaded(transformer: Any, weights: Weights, offloaded: list[torch.nn.Module]) -> None:
+    """In float32, H3's blocks alone would fill a GPU of 80 GB."""
+    layers = [layer for block in transformer.transformer_blocks for layer in (block.attn, block.ff)]
+    load_weights(transformer, weights, [*offloaded, *layers])
 
 
 class _OffloadedLinear(torch.nn.Module):

@@ -4,7 +4,7 @@ import torch
 from benchmarks.precision.__main__ import measure
 from omni_serve.kernels import rotary
 from omni_serve.models.fish_s2.talker import Talker
-from tests.support import fish_s2
+from tests.support import bagel, fish_s2, minimax_h3
 
 pytestmark = pytest.mark.engine
 
@@ -35,3 +35,17 @@ def test_a_fault_in_bfloat16_shows_and_a_failure_spares_the_next_stage(tmp_path,
     failed = reports()
     assert "planted" in failed["talker"]["failed"]
     assert failed["code2wav"]["snr_db"]["samples"] > 30
+
+
+@pytest.mark.parametrize(
+    ("write", "predictions"),
+    [
+        (bagel.write_tiny, {"first prediction"}),
+        (minimax_h3.write_checkpoint, {"prediction of the sample", "prediction of the audio_sample"}),
+    ],
+    ids=["bagel", "minimax_h3"],
+)
+def test_a_prediction_in_parts_is_compared_with_the_weights_offloaded(tmp_path, write, predictions):
+    *_, report = measure(str(write(tmp_path)), ["*.device=cpu"], max_bytes=0)
+    assert "failed" not in report
+    assert all(20 < report["snr_db"][name] < 70 for name in predictions)
