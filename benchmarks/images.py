@@ -53,10 +53,15 @@ def time_pipeline(options: argparse.Namespace) -> dict[str, Timed]:
     """In a process of its own, whose end frees the GPU."""
     import diffusers
     import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
 
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     pipeline = diffusers.DiffusionPipeline.from_pretrained(options.folder, dtype=dtype).to(device)
     pipeline.set_progress_bar_config(disable=True)
+    if isinstance(pipeline, diffusers.GlmImagePipeline):
+        # cuDNN's attention would plan anew for each code, and make the first picture's time mostly that.
+        without_cudnn = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+        pipeline.vision_language_encoder.generate = without_cudnn(pipeline.vision_language_encoder.generate)
 
     def draw(**arguments: Any) -> Image.Image:
         return pipeline(prompt=SENTENCES[0], generator=torch.Generator().manual_seed(SEED), **arguments).images[0]
