@@ -4,8 +4,7 @@ Each patch gets the embedding of its code. The only text is the prompt's quotes.
 sources' keys and values, which are computed once. Guidance is against a pass with no codes, quotes or sources.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from diffusers.models.transformers.transformer_glm_image import GlmImageKVCache
 from diffusers.pipelines.glm_image.pipeline_glm_image import calculate_shift
 from numpy.typing import NDArray
 from PIL import Image
@@ -23,7 +21,8 @@ from omni_serve.engines.diffusion.network import PayloadQueue
 from omni_serve.errors import InvalidRequestError
 from omni_serve.models.glm_image.config import CODE_SIDE, MAX_PIXELS, MAX_SOURCE_CODES, MOST_STREAMS, PRIOR_FOLDER
 from omni_serve.models.glm_image.fields import Codes, EncodedImage
-from omni_serve.models.image.denoiser import ImageDenoiser, ImageJob
+from omni_serve.models.glm_image.transformer import Cache, PackedTransformer, Row
+from omni_serve.models.image.denoiser import ImageDenoiser, ImageJob, split_rows
 from omni_serve.models.image.loading import pipeline_footprint
 from omni_serve.models.image.network import TransformerNetwork
 from omni_serve.pipeline.config import DEFAULT_OPTIONS, DiffusionOptions
@@ -72,31 +71,16 @@ class GlmImageJob(ImageJob):
     size: torch.Tensor
     """[1, 2]: the height and the width, in pixels."""
     rotary: tuple[torch.Tensor, ...]
-    """The transformer would compute these on the host at each step, and upload them in each block."""
-    source_cache: GlmImageKVCache | None
-
-
-@dataclass(frozen=True, slots=True)
-class _Row:
-    job: GlmImageJob
-    is_negative: bool
-
-    @property
-    def text(self) -> torch.Tensor:
-        return self.job.prompts[self.is_negative]
-
-    @property
-    def source_cache(self) -> GlmImageKVCache | None:
-        return None if self.is_negative else self.job.source_cache
+    sources: list[Cache]
 
 
 class GlmImageDenoiser(ImageDenoiser[GlmImageJob]):
     input_schema = EncodedImage
     max_batch_tokens = _MAX_BATCH_TOKENS
-    input_layers = ("glyph_projector",)
 
     def __init__(self, pipeline: Any) -> None:
         super().__init__(pipeline)
+        self._transformer = PackedTransformer(pipeline.transformer)
         statistics = [pipeline.vae.config.latents_mean, pipeline.vae.config.latents_std]
         self._mean, self._std = torch.tensor(statistics).to(self.device, self.dtype)[:, :, None, None]
         with torch.no_grad():
@@ -132,32 +116,27 @@ class GlmImageDenoiser(ImageDenoiser[GlmImageJob]):
             guidance_scale=scale,
             codes=codes,
             size=latents.new_tensor([size]),
-            rotary=self._rotary(latents),
-            source_cache=self._cache_sources(request) if request.source_grids else None,
+            rotary=self._transformer.rotary(latents),
+            sources=list(self._read_sources(request)),
             text_tokens=request.text_tokens,
             source_tokens=_PATCHES_PER_CODE * sum(height * width for height, width in request.source_grids),
             output_tokens=num_patches,
         )
 
     def run_batch(self, jobs: Sequence[GlmImageJob]) -> Sequence[torch.Tensor]:
-        """Only rows with equally long texts share a pass: the transformer's attention mask does not hide padding."""
-        rows = [[_Row(job, is_negative=index == 1) for index in range(len(job.prompts))] for job in jobs]
-        groups: dict[Hashable, list[_Row]] = defaultdict(list)
-        for row in (row for job_rows in rows for row in job_rows):
-            groups[len(row.text), row.source_cache].append(row)
-        velocities: dict[_Row, torch.Tensor] = {}
-        for group in groups.values():
-            velocities |= zip(group, self._velocities(group).split(1), strict=True)
-        return [torch.cat([velocities[row] for row in job_rows]) for job_rows in rows]
+        rows = []
+        for job in jobs:
+            row = Row(job.latents, job.prompts[0], job.codes, job.timestep - 1, job.size, job.rotary, job.sources)
+            rows += [row, *(replace(row, text=text, codes=None, sources=()) for text in job.prompts[1:])]
+        return split_rows(self._transformer.velocities(rows), jobs)
+
+    def compiled_modules(self) -> Iterable[torch.nn.Module]:
+        return [half for halves in self._transformer.halves for half in halves]
 
     def compile_examples(self) -> list[list[ImageInput]]:
-        """PyTorch compiles apart a pass of one row or of more, with quotes or without, and with sources or without."""
-        zeros = np.zeros(96, np.int64)
-        plain = EncodedImage(prompt="A red circle.", seed=0, grids=[[8, 12]], prompt_ids=zeros, codes=zeros)
-        edit = msgspec.structs.replace(plain, source_grids=[[3, 5]], source_starts=[0])
-        edit = edit.with_sources([np.zeros((96, 160, 3), np.uint8)])
-        quoting, quoting_edit = (msgspec.structs.replace(one, prompt='A sign: "Open".') for one in (plain, edit))
-        return [[quoting], [quoting, quoting], [edit], [quoting_edit]]
+        """PyTorch tunes its kernels for the example's size, so that is the default one."""
+        zeros = np.zeros(32 * 32, np.int64)
+        return [[EncodedImage(prompt="A red circle.", seed=0, grids=[[32, 32]], prompt_ids=zeros, codes=zeros)]]
 
     def advance(self, job: GlmImageJob, prediction: torch.Tensor) -> None:
         velocity = prediction[:1]
@@ -170,55 +149,23 @@ class GlmImageDenoiser(ImageDenoiser[GlmImageJob]):
     def decode_latents(self, job: GlmImageJob, latents: torch.Tensor) -> torch.Tensor:
         return self.pipeline.vae.decode(latents.to(self.dtype) * self._std + self._mean).sample[0]
 
-    def _velocities(self, rows: list[_Row]) -> torch.Tensor:
-        codes = torch.cat([row.job.codes for row in rows])
-        sizes = torch.cat([row.job.size for row in rows])
-        is_negative = torch.tensor([row.is_negative for row in rows], device=self.device)
-        return self.pipeline.transformer(
-            hidden_states=torch.cat([row.job.latents.to(self.dtype) for row in rows]),
-            encoder_hidden_states=torch.stack([row.text for row in rows]),
-            prior_token_id=codes,
-            prior_token_drop=is_negative[:, None].expand_as(codes),
-            timestep=torch.stack([row.job.timestep for row in rows]) - 1,
-            target_size=sizes,
-            crop_coords=torch.zeros_like(sizes),
-            kv_caches=rows[0].source_cache,
-            image_rotary_emb=rows[0].job.rotary,
-        ).sample.float()
-
-    def _cache_sources(self, request: EncodedImage) -> GlmImageKVCache:
+    def _read_sources(self, request: EncodedImage) -> Iterator[Cache]:
         """Each source goes through the transformer alone, without noise or text."""
-        transformer = self.pipeline.transformer
-        cache = GlmImageKVCache(transformer.config.num_layers)
-        cache.set_mode("write")
         sources = zip(request.sources, request.source_starts, request.source_grids, strict=True)
         for pixels, start, (rows, columns) in sources:
             size = (rows * CODE_SIDE, columns * CODE_SIDE)
             image = self.pipeline.image_processor.preprocess(Image.fromarray(pixels), *size).to(self.device, self.dtype)
             latents = (self.pipeline.vae.encode(image).latent_dist.mode() - self._mean) / self._std
             codes = self._for_each_patch(request.prompt_ids[start : start + rows * columns], rows)
-            transformer(
-                hidden_states=latents,
-                encoder_hidden_states=self._no_text[None, :0],
-                prior_token_id=codes,
-                prior_token_drop=torch.zeros_like(codes, dtype=torch.bool),
-                timestep=latents.new_zeros(1),
-                target_size=latents.new_tensor([size]),
-                crop_coords=latents.new_zeros(1, 2),
-                kv_caches=cache,
-                image_rotary_emb=self._rotary(latents),
-            )
-        cache.set_mode("read")
-        return cache
+            rotary = self._transformer.rotary(latents)
+            row = Row(latents, self._no_text[:0], codes, latents.new_zeros(()), latents.new_tensor([size]), rotary)
+            yield self._transformer.read_source(row)
 
     def _encode_quotes(self, prompt: str) -> torch.Tensor:
         return self.pipeline.encode_prompt(prompt, do_classifier_free_guidance=False, device=self.device)[0][0]
 
     def _for_each_patch(self, codes: NDArray[np.int64], rows: int) -> torch.Tensor:
         return torch.from_numpy(codes.reshape(rows, -1).repeat(2, 0).repeat(2, 1).reshape(1, -1)).to(self.device)
-
-    def _rotary(self, latents: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(table.to(self.device) for table in self.pipeline.transformer.rope(latents))
 
     def _set_timesteps(self, scheduler: Any, num_steps: int, num_patches: int) -> None:
         """The network is told evenly spaced whole times, while the noise levels shift with the picture's size."""

@@ -20,7 +20,7 @@ from omni_serve.tasks.image.adapter import ImageInput, Picture
 
 PROGRESS_LABEL = "drawing"
 _MAX_COMPILED_VARIANTS = 64
-"""Of one block. PyTorch would stop compiling at 8, and GLM-Image has seven before a GPU's kernels add their own."""
+"""Of one class of module. PyTorch would stop compiling at 8, which the layers in FP8 can exceed."""
 
 
 @dataclass(kw_only=True, eq=False)

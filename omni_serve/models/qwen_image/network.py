@@ -4,7 +4,7 @@ The transformer reads patches of 2x2 latents. In an edit, the clean patches of t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from math import prod, sqrt
 from pathlib import Path
@@ -20,11 +20,14 @@ from PIL import Image
 from omni_serve.checkpoints import read_json
 from omni_serve.engines.diffusion.shape_graphs import Pass, ShapeGraphs
 from omni_serve.errors import InvalidRequestError, StartupError
+from omni_serve.models.image.attention import fastest_attention
 from omni_serve.models.image.denoiser import ImageDenoiser, ImageJob, count_tokens, split_rows
+from omni_serve.models.image.gelu import fuse_gelu
 from omni_serve.models.image.loading import pipeline_footprint
 from omni_serve.models.image.network import TransformerNetwork
 from omni_serve.models.qwen_image import EDIT_PLUS, MAX_PIXELS, MAX_SOURCES
 from omni_serve.models.qwen_image.attention import JointAttention, Rotation, padding_arguments, real_rotation
+from omni_serve.models.qwen_image.modulation import STEPS_AT_ONCE, VECTORS_PER_BLOCK, Modulations
 from omni_serve.pipeline.config import DEFAULT_OPTIONS, DiffusionOptions
 from omni_serve.pipeline.measurement import Footprint
 from omni_serve.pipeline.stage import StageContext
@@ -75,6 +78,8 @@ class QwenImageJob(ImageJob):
     grids: tuple[Grid, ...]
     """The picture's, and then each source's."""
     inpainting: Inpainting | None
+    modulations: dict[int, torch.Tensor] = field(default_factory=dict)
+    """Those of its next few steps, by the step."""
 
 
 class QwenImageDenoiser(ImageDenoiser[QwenImageJob]):
@@ -89,6 +94,13 @@ class QwenImageDenoiser(ImageDenoiser[QwenImageJob]):
             raise StartupError("The transformer's guidance_embeds is true. Serve it by the stage config `diffusers`.")
         self._is_edit = MAX_SOURCES[type(pipeline).__name__] > 0
         pipeline.transformer.set_attn_processor(JointAttention())
+        for block in pipeline.transformer.transformer_blocks:
+            fuse_gelu(block.img_mlp)
+        self._modulations = Modulations(pipeline.transformer)
+        self._source_modulations = None
+        if pipeline.transformer.zero_cond_t:  # The sources are modulated as at the time 0.
+            with torch.no_grad():
+                self._source_modulations = self._modulations(torch.zeros(1, device=self.device))
         self.graphs: ShapeGraphs[Layout] = ShapeGraphs(self._pass_for)
 
     def create_job(self, request: ImageInput, scheduler: Any, generator: torch.Generator) -> QwenImageJob:
@@ -145,7 +157,8 @@ class QwenImageDenoiser(ImageDenoiser[QwenImageJob]):
         has_graph = self.graphs.has((grids, padded), len(lengths))
         text_length = padded if has_graph else max(lengths)
         inputs = self._stack_inputs(jobs, text_length)
-        return split_rows(self.graphs((grids, text_length), *inputs).to(self.dtype), jobs)
+        with fastest_attention(self.device, inputs[0].shape[1]):
+            return split_rows(self.graphs((grids, text_length), *inputs).to(self.dtype), jobs)
 
     def compile_examples(self) -> list[list[ImageInput]]:
         """PyTorch compiles a batch of one row apart from all larger ones, and tunes its kernels for their sizes."""
@@ -190,9 +203,16 @@ class QwenImageDenoiser(ImageDenoiser[QwenImageJob]):
         return [
             torch.cat([torch.cat([job.latents, job.source_latents], 1) for job in jobs for _ in job.prompts]),
             torch.stack([job.timestep for job in jobs for _ in job.prompts]),
+            torch.stack([self._modulations_of(job) for job in jobs for _ in job.prompts]),
             torch.stack([F.pad(prompt, (0, 0, 0, text_length - len(prompt))) for prompt in prompts]),
             torch.stack([positions < len(prompt) for prompt in prompts]),
         ]
+
+    def _modulations_of(self, job: QwenImageJob) -> torch.Tensor:
+        if job.step not in job.modulations:
+            timesteps = job.scheduler.timesteps[job.step : job.step + STEPS_AT_ONCE]
+            job.modulations = dict(enumerate(self._modulations(timesteps), job.step))
+        return job.modulations[job.step]
 
     def _pass_for(self, layout: Layout) -> Pass:
         grids, text_length = layout
@@ -205,6 +225,7 @@ class QwenImageDenoiser(ImageDenoiser[QwenImageJob]):
         rotary: tuple[Rotation, ...],
         latents: torch.Tensor,
         timesteps: torch.Tensor,
+        modulations: torch.Tensor,
         prompts: torch.Tensor,
         mask: torch.Tensor,
     ) -> torch.Tensor:
@@ -214,18 +235,17 @@ class QwenImageDenoiser(ImageDenoiser[QwenImageJob]):
         """
         model = self.pipeline.transformer
         rows, length, _ = latents.shape
-        times = timesteps.to(self.dtype) / 1000
         is_source = None
-        if model.zero_cond_t:  # The sources are modulated as at the time 0.
-            times = torch.cat([times, torch.zeros_like(times)])
+        if self._source_modulations is not None:
+            modulations = torch.cat([modulations, self._source_modulations.expand_as(modulations)])
             is_source = (torch.arange(length, device=self.device) >= num_patches).repeat(rows, 1).int()
         image = model.img_in(latents)
         text = model.txt_in(model.txt_norm(prompts))
-        time = model.time_text_embed(times, image)
         padding = padding_arguments(mask, length, self.dtype)
-        for block in model.transformer_blocks:
-            text, image = block(image, text, None, time, rotary, padding, modulate_index=is_source)
-        return model.proj_out(model.norm_out(image[:, :num_patches], time[:rows])).float()
+        for block, view in zip(model.transformer_blocks, modulations.unbind(1), strict=True):
+            own = view.clone(memory_format=torch.contiguous_format)  # The compiled blocks must all see one layout.
+            text, image = block(image, text, None, own, rotary, padding, modulate_index=is_source)
+        return model.proj_out(model.norm_out(image[:, :num_patches], self._modulations.embed_times(timesteps))).float()
 
     def _encode_prompts(self, texts: list[str], sources: list[Image.Image]) -> list[torch.Tensor]:
         shown: dict[str, Any] = {}
@@ -301,6 +321,9 @@ class QwenImage(TransformerNetwork):
         )
         graph_tokens = _GRAPH_ROWS * ((_GRAPH_SIDE // 16) ** 2 + _GRAPH_TEXT_LENGTHS[-1])
         graphs = graph_tokens * hidden_size * ELEMENTS_PER_TOKEN_AND_CHANNEL
-        return pipeline_footprint(
+        footprint = pipeline_footprint(
             folder, dtype, options, working_elements=working, graph_elements=graphs, most_streams=8
         )
+        modulations = STEPS_AT_ONCE * transformer["num_layers"] * VECTORS_PER_BLOCK * hidden_size
+        per_stream = footprint.per_stream + modulations * getattr(torch, dtype).itemsize
+        return Footprint(footprint.fixed, per_stream, most_streams=footprint.most_streams)

@@ -217,20 +217,35 @@ def test_bfloat16_is_the_pipelines_bfloat16(checkpoint, encode):
     assert difference(draw(denoiser, request)[0], np.asarray(expected.images[0])) <= MOST_DIFFERENCE
 
 
-def test_the_examples_to_compile_hold_every_kind_of_pass(checkpoint, encode):
-    """PyTorch compiles sizes of 0 and 1 apart from larger ones, and each mode of the sources' cache apart."""
+@pytest.fixture
+def requests_of_each_kind(encode):
+    """With quotes of two lengths and with none, unguided, and edits of one picture and of two."""
+    requests = [encode("'Ice'", guidance_scale=1), encode("'Ice' and 'fog'"), encode()]
+    yield [*requests, encode(sources=[photo(64, 96)]), encode("'Ice'", [photo(64, 96), photo(32, 32)])]
+    torch.compiler.set_stance("default")
+    torch.compiler.reset()
+
+
+@torch.no_grad()
+def velocities(denoiser, requests):
+    """Of all the requests in one batch, and then of each alone."""
+    jobs = [denoiser.prepare_input(request) for request in requests]
+    return torch.cat([*denoiser.predict(jobs), *(denoiser.predict([job])[0] for job in jobs)])
+
+
+def test_each_half_of_a_block_is_compiled_once_for_every_kind_of_pass(checkpoint, requests_of_each_kind):
     denoiser = load(GlmImage, checkpoint).denoiser
-    kinds = set()
+    expected = velocities(denoiser, requests_of_each_kind)
+    traced = []
+    denoiser.compile(cuda_graphs=True, backend=lambda graph, _: traced.append(graph) or graph.forward)
+    assert len(traced) == 2
+    torch.compiler.set_stance("fail_on_recompile")
+    torch.testing.assert_close(velocities(denoiser, requests_of_each_kind), expected)
 
-    def note(_, args, kwargs):
-        rows, text_length, _ = args[1].shape
-        kinds.add((min(rows, 2), min(text_length, 2), kwargs["kv_cache"] and kwargs["kv_cache"].mode))
 
-    denoiser.pipeline.transformer.transformer_blocks[0].register_forward_pre_hook(note, with_kwargs=True)
-    with torch.no_grad():
-        denoiser.run_examples()
-    compiled = kinds.copy()
-    kinds.clear()
-    requests = [encode(prompt) for prompt in ("'Ice'", "'Fog'", "A fox")]
-    draw(denoiser, *requests, *(encode(prompt, [photo(64, 96)]) for prompt in ("A fox", "'Ice' and 'fog'")))
-    assert kinds == compiled
+@pytest.mark.gpu
+def test_the_compiled_blocks_on_a_gpu_give_the_velocities_of_a_cpu(checkpoint, requests_of_each_kind):
+    expected = velocities(load(GlmImage, checkpoint, "bfloat16").denoiser, requests_of_each_kind)
+    denoiser = GlmImage(StageContext(checkpoint, "cuda", "bfloat16", 8, 8)).denoiser
+    torch.compiler.set_stance("fail_on_recompile")
+    assert (velocities(denoiser, requests_of_each_kind).cpu() - expected).norm() < 0.05 * expected.norm()

@@ -2,11 +2,15 @@
 
 import pytest
 import torch
+from diffusers.models.attention import FeedForward
 from msgspec.structs import replace
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from omni_serve.engines.diffusion.shape_graphs import ShapeGraphs
 from omni_serve.errors import StartupError
+from omni_serve.models.image import attention
 from omni_serve.models.image.fp8 import Fp8Linear
+from omni_serve.models.image.gelu import fuse_gelu
 from omni_serve.models.image.step_cache import StepCache
 from omni_serve.models.qwen_image.network import QwenImage
 from omni_serve.models.sana.network import Sana
@@ -177,3 +181,25 @@ def test_the_options_reach_the_plan_and_the_network_and_others_refuse_them(folde
         measured("bagel", "*.quantization=fp8")
     with pytest.raises(StartupError, match="none of the options"):
         measured("bagel", "*.engine=diffusion", network="omni_serve.models.bagel.network:Bagel")
+
+
+def test_a_long_row_on_hopper_gets_cudnns_attention_though_vllm_has_turned_it_off(monkeypatch):
+    def has_cudnn(capability, tokens):
+        monkeypatch.setattr(attention, "capability", lambda _: capability)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION), attention.fastest_attention(torch.device("cpu"), tokens):
+            return torch.backends.cuda.cudnn_sdp_enabled()
+
+    assert [has_cudnn((9, 0), 4096), has_cudnn((9, 0), 1024), has_cudnn((8, 0), 4096)] == [True, False, False]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_the_fused_gelu_is_the_tanh_approximation(device):
+    """The exact GELU differs from it by up to 5e-4."""
+    torch.manual_seed(0)
+    feed_forward = FeedForward(64, activation_fn="gelu-approximate").to(device)
+    unfused = feed_forward.net[0]
+    fuse_gelu(feed_forward)
+    x = 4 * torch.randn(2, 40, 64, device=device)
+    assert feed_forward.net[0] is not unfused
+    torch.testing.assert_close(feed_forward.net[0](x), unfused(x), atol=1e-4, rtol=0)

@@ -13,6 +13,7 @@ from omni_serve.layers.weights import Weights
 from omni_serve.models.bagel import network as bagel
 from omni_serve.models.diffusers_pipeline.network import ELEMENTS_PER_PIXEL_AND_CHANNEL
 from omni_serve.models.glm_image import denoiser as glm_image
+from omni_serve.models.glm_image.transformer import PackedTransformer, Row
 from omni_serve.models.minimax_h3 import encoder as h3_encoder
 from omni_serve.models.minimax_h3 import network as h3
 from omni_serve.models.qwen_image import network as qwen_image
@@ -108,8 +109,10 @@ def test_glm_image(published, widths):
     per_pixel = peak_of(lambda: vae.decode(empty(1, 4, 128, 128))) / SIDE**2 / widths[1]
     path = published / "diffusion/GLM-Image/transformer/config.json"
     transformer = build(diffusers.GlmImageTransformer2DModel, path, num_layers=2)
-    inputs = (empty(1, 16, 128, 128), empty(1, 512, 1472), empty(1, 4096).long(), slice(None), empty(1))
-    per_token = peak_of(lambda: transformer(*inputs, empty(1, 2), empty(1, 2))) / 4096 / 4096
+    packed = PackedTransformer(transformer)
+    latents = empty(1, 16, 128, 128)
+    row = Row(latents, empty(512, 1472), empty(1, 4096).long(), empty(), empty(1, 2), packed.rotary(latents))
+    per_token = peak_of(lambda: packed.velocities([row])) / 4096 / 4096
     assert per_pixel <= glm_image.ELEMENTS_PER_PIXEL_AND_CHANNEL <= 2 * per_pixel
     assert per_token <= glm_image.ELEMENTS_PER_TOKEN_AND_CHANNEL <= 2 * per_token
 
