@@ -159,6 +159,7 @@ def _follow_parent(sockets: str, orders: queue.SimpleQueue[bytes]) -> None:
 
 def _load(launch: Launch, mailbox: Mailbox, orders: queue.SimpleQueue[bytes]) -> Worker:
     stages = processes(launch.config)[launch.process]
+    gc.disable()  # Collections would take a quarter of the imports' time, and free next to nothing.
     if launch.measures:
         measurement = measure(launch.config, probe_device(str(stages[0].device)), launch.networks)
         mailbox.post(API, launch.process, Measured(measurement))
@@ -167,6 +168,9 @@ def _load(launch: Launch, mailbox: Mailbox, orders: queue.SimpleQueue[bytes]) ->
         resolve_name(launch.networks[stage.name])
         if isinstance(stage, CachedStage):
             resolve_name(_IMPORT_VLLM)(stage)
+    gc.collect()
+    gc.freeze()
+    gc.enable()
     worker = Worker(msgspec.json.decode(orders.get(), type=PipelineConfig), launch, mailbox)
     mailbox.post(API, launch.process, Loaded())
     return worker
