@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ from hypothesis import settings
 from omni_serve.models.piper import voice_file
 from omni_serve.pipeline.placement import gpu_count
 from omni_serve.serving.deployment import deploy
-from tests.support import families
+from tests.support import families, litter
 from tests.support.server import Server
 
 if not gpu_count():
@@ -22,6 +23,17 @@ settings.load_profile("seeded")
 SLOW_SERVERS = ("servers", "voice_chat", "songs", "music3", "scripted_server", "image_server")
 
 
+def pytest_configure(config):
+    litter.collect_seldom()
+    if config.getoption("numprocesses", None):
+        # Each worker has a core, so busy-waiting thread pools would starve each other. The workers inherit this.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # A full collection would take a second to walk over what the test modules import.
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share a slow server run in one process, so that it starts once."""
@@ -29,8 +41,9 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
         if needs_engine(item):
             item.add_marker(pytest.mark.engine)
-    # Without xdist too, each family's tests run in a row.
-    items.sort(key=family_of)
+    # The quick groups come last, so that the workers end together. Without xdist too, a family's tests run in a row.
+    slow_groups = {group_of(item) for item in items if item.get_closest_marker("engine")}
+    items.sort(key=lambda item: (group_of(item) not in slow_groups, family_of(item)))
 
 
 @pytest.hookimpl(wrapper=True)

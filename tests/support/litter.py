@@ -10,6 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
+def collect_seldom():
+    """At Python's own threshold, a quarter of the time to import vLLM goes to collections that free next to nothing."""
+    gc.set_threshold(100_000)
+
+
 @contextmanager
 def watch(modules=("omni_serve.", "av.")):
     """Gives a list, which holds the names of their classes afterwards."""
@@ -41,5 +46,6 @@ def _answer(*_):
 
 
 if __name__ == "sitecustomize":
+    collect_seldom()
     _ANSWERS = _answers()
     signal.signal(signal.SIGUSR1, _answer)
