@@ -73,10 +73,6 @@ class ModelManager:
             if model.handlers.speech:
                 model.handlers.speech.other_models = other_models
 
-    @property
-    def in_flight(self) -> int:
-        return sum(model.admission.in_flight for model in self.models)
-
     def open_request(
         self, kind: str, task: Task, caller_id: str | None = None
     ) -> AbstractContextManager[RequestContext]:

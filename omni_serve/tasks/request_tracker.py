@@ -27,6 +27,7 @@ class StalledError(Exception):
 class RequestTracker:
     def __init__(self, finished: RecentStore, results: RecentStore) -> None:
         """`results` holds the word times and voice states of the requests that have any, and is for fewer of them."""
+        self.num_open = 0
         self._results = results
         self._finished = finished
         self._running: dict[str, RequestContext] = {}
@@ -48,6 +49,7 @@ class RequestTracker:
         context = RequestContext(kind, metrics, caller_id=caller_id)
         names = [context.id, caller_id] if caller_id else [context.id]
         self._running.update(dict.fromkeys(names, context))
+        self.num_open += 1
         cause = ""
         try:
             yield context
@@ -56,6 +58,7 @@ class RequestTracker:
             context.outcome, cause = _classify(error)
             raise
         finally:
+            self.num_open -= 1
             for name in names:
                 if self._running.get(name) is context:
                     del self._running[name]

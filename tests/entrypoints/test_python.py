@@ -51,7 +51,7 @@ def test_leaving_a_stream_frees_its_slot(model):
         stream = model.stream("one " + "slow " * 100)
         next(stream)
         stream.close()
-    assert model._manager.in_flight == 0
+    assert model._manager.models[0].admission.in_flight == 0
     assert model.speak("two").seconds == 0.25
 
 

@@ -103,7 +103,7 @@ async def _run_models(manager: ModelManager, listener: socket.socket, scheme: st
     host, port, *_ = listener.getsockname()
     log.info("Loading %s.", ", ".join(model.name for model in manager.models))
     await manager.start()
-    collecting = take_over_collection(lambda: manager.in_flight)
+    collecting = take_over_collection(lambda: manager.requests.num_open)
     for model in manager.models:
         log.info("The stage config of %s, resolved:\n%s", model.name, model.config.to_yaml().rstrip())
     address = f"[{host}]" if ":" in host else host

@@ -65,7 +65,7 @@ class Replica:
         self._manager = ModelManager(await asyncio.to_thread(deploy), settings, partial(SharedStore, shared_state))
         await self._manager.start()
         self._tasks = [asyncio.create_task(work) for work in (self._manager.supervise(), self._keep_reporting())]
-        self._tasks.append(take_over_collection(lambda: self._manager.in_flight))
+        self._tasks.append(take_over_collection(lambda: self._manager.requests.num_open))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         app = create_app(self._manager, self._options, self._scrape)
