@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from cachetools import LRUCache
 from msgspec.structs import replace
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from omni_serve.checkpoints import read_json
@@ -17,7 +18,7 @@ from omni_serve.models.qwen.config import GenerationConfig
 from omni_serve.models.qwen.controls import Controls
 from omni_serve.models.qwen3_tts.config import CodecConfig, ModelConfig
 from omni_serve.models.qwen3_tts.fields import CACHED_CLIPS, ClipKey, EncodedClip, TalkerInput
-from omni_serve.models.qwen3_tts.prompt import build_prompt
+from omni_serve.models.qwen3_tts.prompt import prompt_length
 from omni_serve.models.qwen3_tts.session import Qwen3TtsSession
 from omni_serve.models.qwen3_tts.tokenizer import TextTokenizer
 from omni_serve.models.segments import talker_context
@@ -100,6 +101,7 @@ class Qwen3TtsAdapter(SpeechAdapter):
         self._speakers = {name.lower(): id_ for name, id_ in talker.spk_id.items()}
         self._dialects = {name.lower(): dialect for name, dialect in talker.spk_is_dialect.items()}
         self._languages = {name: id_ for name, id_ in talker.codec_language_id.items() if "dialect" not in name}
+        self._default_controls = self._controls({})
         self._max_context = talker_context(pipeline)
         self._encoded_clips: LRUCache[ClipKey, EncodedClip] = LRUCache(CACHED_CLIPS)
         clip_limits = ClipLimits(self._codec.input_sample_rate, MIN_CLIP_SECONDS, MAX_CLIP_SECONDS)
@@ -120,7 +122,7 @@ class Qwen3TtsAdapter(SpeechAdapter):
     def create_session(self, options: SpeechOptions, voice_prompt: VoicePrompt | None) -> SpeechSession:
         if options.task_type and options.task_type.lower() != self._task.name.lower():
             raise InvalidRequestError("task_type", f"`task_type` must be {self._task.name}: {self._task.description}")
-        controls = validate(Controls, options.extra_params or {}, "extra_params")
+        controls, sampling = self._controls(options.extra_params) if options.extra_params else self._default_controls
         speaker = self._choose_speaker(options)
         voice_prompt = voice_prompt or VoicePrompt()
         instruction = " ".join(filter(None, [voice_prompt.description, options.instructions]))
@@ -134,7 +136,7 @@ class Qwen3TtsAdapter(SpeechAdapter):
             length=[0, 0],
             max_frames=0,
             seed=draw_seed() if options.seed is None else options.seed,
-            sampling=controls.sampling(self._defaults, self._config.talker_config.num_code_groups),
+            sampling=sampling,
             repetition_penalty=controls.repetition_penalty or self._defaults.repetition_penalty,
         )
         reference_frames = 0
@@ -145,7 +147,7 @@ class Qwen3TtsAdapter(SpeechAdapter):
         session = Qwen3TtsSession(
             tokenizer=self._tokenizer,
             template=template,
-            free_positions=self._max_context - len(build_prompt(template, self._config).ids) - reference_frames,
+            free_positions=self._max_context - prompt_length(template, self._config) - reference_frames,
             reference_frames=reference_frames,
             raw_max_frames=self._defaults.max_new_tokens if controls.raw else None,
             encoded_clips=self._encoded_clips,
@@ -157,6 +159,11 @@ class Qwen3TtsAdapter(SpeechAdapter):
         if anchor := self._checked_anchor(options.voice_state) if options.voice_state else voice_prompt.voice_state:
             session.set_anchor(anchor)
         return session
+
+    def _controls(self, extra_params: dict[str, Any]) -> tuple[Controls, NDArray[np.float32]]:
+        """With their table of sampling settings."""
+        controls = validate(Controls, extra_params, "extra_params")
+        return controls, controls.sampling(self._defaults, self._config.talker_config.num_code_groups)
 
     def _checked_anchor(self, voice_state: dict[str, Any]) -> dict[str, Any]:
         """A code outside the codebooks would stop the GPU's worker, for every caller."""

@@ -3,7 +3,7 @@
 from itertools import takewhile
 from pathlib import Path
 
-from omni_serve.models.qwen.pretokenizer import load_bpe
+from omni_serve.models.qwen.pretokenizer import CachingEncoder, load_bpe
 from omni_serve.models.qwen3_tts.config import ModelConfig
 
 
@@ -14,6 +14,7 @@ class TextTokenizer:
         self._im_start = config.im_start_token_id
         self._im_end = config.im_end_token_id
         self._bpe = load_bpe(folder)
+        self._encode = CachingEncoder(self._bpe).encode
         self._newline = self._encode("\n")
 
     def encode_text(self, text: str) -> tuple[list[int], list[int]]:
@@ -36,6 +37,3 @@ class TextTokenizer:
     def encode_instruction(self, text: str | None) -> list[int]:
         """The ids of a whole user turn that holds the instruction, or none if there is no instruction."""
         return [self._im_start, *self._encode(f"user\n{text}"), self._im_end, *self._newline] if text else []
-
-    def _encode(self, text: str) -> list[int]:
-        return self._bpe.encode(text, add_special_tokens=False).ids

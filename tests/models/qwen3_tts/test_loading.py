@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from omni_serve.errors import StartupError
 from omni_serve.layers.weights import Weights
+from omni_serve.models.qwen.pretokenizer import CachingEncoder, load_bpe
 from omni_serve.models.qwen3_tts import files
 from omni_serve.models.qwen3_tts.code2wav import Code2Wav
 from omni_serve.models.qwen3_tts.config import ModelConfig
@@ -97,6 +98,22 @@ def test_the_published_examples(published_tokenizer, reference_data):
     for case in plain:
         ids = case["qwen_regex_ids"]
         assert published_tokenizer.encode_text(case["text"]) == (ids[:3], ids[3:-5])
+
+
+@pytest.fixture(scope="module")
+def published_bpe(reference_data):
+    bpe = load_bpe(reference_data / "tokenizer")
+    return bpe, CachingEncoder(bpe)
+
+
+ASCII_PIECES = [*map(chr, range(128)), *[" ", "\n", "'"] * 20, "'LL", "'s", "'re", "\r\n", "the", "word" * 9, "..."]
+
+
+@given(pieces=st.lists(st.sampled_from(ASCII_PIECES), max_size=200))
+def test_remembered_words_give_the_tokenizers_own_ids(published_bpe, pieces):
+    bpe, caching = published_bpe
+    text = "".join(pieces)
+    assert caching.encode(text) == bpe.encode(text, add_special_tokens=False).ids
 
 
 def test_a_callers_text_never_becomes_a_control_token(tiny):
