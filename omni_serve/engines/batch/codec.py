@@ -97,13 +97,24 @@ class RunningBatch:
     def result(self) -> list[Outcome]:
         if not self.samples:
             return [None] * len(self.output_slices)
-        samples = np.concatenate([part.result() for part in self.samples]).ravel()
-        return [None if part is None else self._outcome(samples[part]) for part in self.output_slices]
+        parts = [part.result().ravel() for part in self.samples]
+        return [None if span is None else self._outcome(_cut(parts, span)) for span in self.output_slices]
 
     def _outcome(self, samples: NDArray[np.int16]) -> Outcome:
         if samples.min() == _NOT_FINITE:
             return GenerationError("the audio is not finite; try this stage with dtype=float32")
         return Output(Audio(samples).pack(), seconds=len(samples) / self.sample_rate)
+
+
+def _cut(parts: list[NDArray[np.int16]], span: slice) -> NDArray[np.int16]:
+    """A span of the parts laid end to end. It is a view, unless it lies in more than one."""
+    pieces = []
+    offset = 0
+    for part in parts:
+        if span.start < offset + len(part) and span.stop > offset:
+            pieces.append(part[max(0, span.start - offset) : span.stop - offset])
+        offset += len(part)
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
 class Decoder(Protocol):
