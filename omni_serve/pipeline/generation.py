@@ -1,9 +1,10 @@
 """One request on its way through a chain of stages, as the API process sees it."""
 
-import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
 
 from omni_serve.errors import GenerationError, InvalidRequestError
+from omni_serve.pipeline.channel import Channel
 from omni_serve.pipeline.messages import (
     Aside,
     Cancel,
@@ -19,6 +20,8 @@ from omni_serve.pipeline.messages import (
 from omni_serve.pipeline.pacing import Playback
 from omni_serve.pipeline.payload import Payload
 
+log = logging.getLogger(__name__)
+
 
 class Generation:
     """Iterate for the output that is for the caller. Always close it: before its end, that cancels it."""
@@ -31,10 +34,12 @@ class Generation:
         self.end: End | None = None
         """Set once the last stage has finished, which may be before its output has been read."""
         self.on_aside: Callable[[Payload], None] | None = None
+        self.on_output: Callable[[Payload], None] | None = None
+        """If set at the start, it gets all output but the last chunk as that arrives, so no task has to wake."""
         self._closed = False
         self._send = send
         self._forget = forget
-        self._inbox: asyncio.Queue[Chunk | Failed] = asyncio.Queue()
+        self._inbox: Channel[Chunk | Failed] = Channel()
 
     def feed(self, payload: Payload | None, *, last: bool) -> None:
         if not self._closed:
@@ -51,14 +56,23 @@ class Generation:
             return
         if isinstance(message, ReplyChunk):
             message = Chunk(self.request_id, message.payload)
-        self._inbox.put_nowait(message)
         if isinstance(message, Failed) or message.end is not None:
+            self._inbox.put(message)
             self.end = None if isinstance(message, Failed) else message.end
             self.close()
+        elif self.on_output is None:
+            self._inbox.put(message)
+        elif message.payload is not None:
+            try:
+                self.on_output(message.payload)
+            except Exception:  # The request boundary: other requests' messages came in the same batch.
+                log.exception("The output of %s could not be read", self.request_id)
+                self.receive(Failed(self.request_id, "The model's output could not be read. The log has the details."))
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            self.on_output = None  # It may refer to this generation.
             self._forget()
             self._send(Cancel(self.request_id))  # Also after the end: an earlier stage may still await input.
 

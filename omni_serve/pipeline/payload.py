@@ -14,6 +14,8 @@ import numpy as np
 _NUMPY = 1
 _TORCH = 2
 _INTEGERS = range(-(2**63), 2**64)
+_ALWAYS_VALID = frozenset({type(None), bool, float, bytes})
+_PLAIN = _ALWAYS_VALID | {int, str, list, dict}
 _MAX_DEPTH = 32
 _tensor_decoder = msgspec.msgpack.Decoder(tuple[str, list[int], bytearray])
 
@@ -36,10 +38,12 @@ class Payload(msgspec.Struct, frozen=True, array_like=True, eq=False):
 
     def __post_init__(self) -> None:
         for key, tensor in self.tensors.items():
-            _check_key(key, "tensors")
+            if type(key) is not str or not key.isascii():
+                _check_key(key, "tensors")
             if not _is_tensor(tensor):
                 raise PayloadError(f"tensors.{key}: this {type(tensor).__name__} is not a dense numeric tensor")
-        _check_value(self.info, "info", 0)
+        if self.info or type(self.info) is not dict:
+            _check_value(self.info, "info", 0)
 
 
 class PayloadSchema(msgspec.Struct, frozen=True, eq=False):
@@ -50,7 +54,7 @@ class PayloadSchema(msgspec.Struct, frozen=True, eq=False):
         info = {}
         for name in self.__struct_fields__:
             value = getattr(self, name)
-            if _is_tensor(value):
+            if type(value) not in _PLAIN and _is_tensor(value):
                 tensors[name] = value
             else:
                 info[name] = value
@@ -83,7 +87,7 @@ def encode_tensor(tensor: Any) -> msgspec.msgpack.Ext:
 def decode_tensor(code: int, data: memoryview) -> Any:
     dtype, shape, buffer = _tensor_decoder.decode(data)
     if code == _NUMPY:
-        return np.frombuffer(buffer, dtype).reshape(shape)
+        return np.ndarray(shape, dtype, buffer)
     import torch  # Only a process that is sent torch tensors pays for the import.
 
     if not buffer:
@@ -106,7 +110,7 @@ def _check_key(key: object, path: str) -> None:
 
 def _check_value(value: object, path: str, depth: int) -> None:
     # Exact types: a subclass (an enum, a NumPy float) would arrive as its base class.
-    if value is None or type(value) in (bool, float, bytes):
+    if type(value) in _ALWAYS_VALID:
         return
     if type(value) is int:
         if value not in _INTEGERS:
@@ -123,7 +127,9 @@ def _check_value(value: object, path: str, depth: int) -> None:
             _check_value(item, f"{path}[{index}]", depth + 1)
     elif type(value) is dict:
         for key, item in value.items():
-            _check_key(key, path)
-            _check_value(item, f"{path}.{key}", depth + 1)
+            if type(key) is not str or not key.isascii():
+                _check_key(key, path)
+            if type(item) not in _ALWAYS_VALID:
+                _check_value(item, f"{path}.{key}", depth + 1)
     else:
         raise PayloadError(f"{path}: a {type(value).__name__} would not arrive as one")

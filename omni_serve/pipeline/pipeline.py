@@ -36,7 +36,7 @@ from omni_serve.pipeline.messages import (
 from omni_serve.pipeline.pacing import Playback
 from omni_serve.pipeline.placement import processes
 from omni_serve.pipeline.supervisor import BACK_OFF_SECONDS, STABLE_AFTER_SECONDS, Supervisor
-from omni_serve.pipeline.transport import Mailbox
+from omni_serve.pipeline.transport import Envelope, Mailbox
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +87,7 @@ class Pipeline:
         self._supervisor = Supervisor(self._on_death)
         self._sockets = Path(tempfile.mkdtemp(prefix="omni-serve-"))  # Only its owner can enter it.
         self._mailbox = Mailbox(self._sockets, API)
+        self._is_receiving = False
         self._inbox_fd = int(self._mailbox.inbox.getsockopt(zmq.FD))
 
     async def measure(self) -> list[Measurement]:
@@ -188,10 +189,20 @@ class Pipeline:
 
     def _send(self, stage: Stage, message: Message) -> None:
         self._mailbox.post(str(stage.process), stage.name, message)
-        self._mailbox.flush()
+        if not self._is_receiving:
+            self._mailbox.flush()
 
     def _receive(self) -> None:
-        for sender, message in self._mailbox.receive():
+        """What is sent in answer to a batch, such as the cancellation that follows each end, leaves as one batch."""
+        self._is_receiving = True
+        try:
+            self._dispatch(self._mailbox.receive())
+        finally:
+            self._is_receiving = False
+            self._mailbox.flush()
+
+    def _dispatch(self, envelopes: list[Envelope]) -> None:
+        for sender, message in envelopes:
             if isinstance(message, StageOutput):
                 if generation := self._generations.get(message.request_id):
                     generation.receive(message)

@@ -1,12 +1,13 @@
 """Messages between processes: MessagePack over ZeroMQ, on Unix sockets in a private folder."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 import zmq
 
-from omni_serve.pipeline.messages import Message
+from omni_serve.pipeline.messages import Chunk, Message
 from omni_serve.pipeline.payload import decode_tensor, encode_tensor
 
 Envelope = tuple[str, Message]
@@ -14,6 +15,23 @@ Envelope = tuple[str, Message]
 
 encode = msgspec.msgpack.Encoder(enc_hook=encode_tensor).encode
 decode = msgspec.msgpack.Decoder(list[Envelope], ext_hook=decode_tensor).decode
+
+_BATCH_BYTES = 2**18
+"""A batch ends once its tensors reach this size, so that its copies stay in the cache and need no new pages."""
+
+
+def _batches(envelopes: list[Envelope]) -> Iterator[list[Envelope]]:
+    start = 0
+    size = 0
+    for index, (_, message) in enumerate(envelopes):
+        if size >= _BATCH_BYTES:
+            yield envelopes[start:index]
+            start = index
+            size = 0
+        if type(message) is Chunk and message.payload is not None:
+            for tensor in message.payload.tensors.values():
+                size += tensor.nbytes
+    yield envelopes[start:]
 
 
 class Mailbox:
@@ -38,7 +56,8 @@ class Mailbox:
             if process not in self._sockets:
                 self._sockets[process] = self._context.socket(zmq.PUSH)
                 self._sockets[process].connect(f"ipc://{self._folder / process}")
-            self._sockets[process].send(encode(envelopes))  # Copied: zero-copy needs a thread to free buffers.
+            for batch in _batches(envelopes):
+                self._sockets[process].send(encode(batch))  # Copied: zero-copy needs a thread to free buffers.
 
     def receive(self) -> list[Envelope]:
         """Everything that has arrived, without waiting."""

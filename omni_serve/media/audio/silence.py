@@ -29,11 +29,12 @@ class SilenceTrimmer:
         """The samples to pass on: none until the first sound."""
         if self.done:
             return samples
-        samples = np.concatenate([self.held, samples])
-        audible = np.flatnonzero((samples > AUDIBLE) | (samples < -AUDIBLE))
-        first_audible = int(audible[0]) if len(audible) else len(samples)
+        if len(self.held):
+            samples = np.concatenate([self.held, samples])
+        audible = ((samples > AUDIBLE) | (samples < -AUDIBLE)).tobytes().find(1)
+        first_audible = len(samples) if audible < 0 else audible
         start = min(max(0, first_audible - self._lead_in), self._max_dropped - self.dropped)
         self.dropped += start
-        self.done = len(audible) > 0 or self.dropped == self._max_dropped
+        self.done = audible >= 0 or self.dropped == self._max_dropped
         self.held = samples[:0] if self.done else samples[start:]
         return samples[start:] if self.done else samples[:0]

@@ -82,13 +82,20 @@ class MessageReader(Generic[M]):
         self._decode = msgspec.msgpack.Decoder(message_type).decode
         self._unread = bytearray()
 
-    def feed(self, data: bytes) -> list[M]:
-        self._unread += data
+    def feed(self, data: bytes | memoryview) -> list[M]:
+        if self._unread:
+            self._unread += data
         messages = []
-        while len(self._unread) >= _LENGTH_BYTES:
-            end = _LENGTH_BYTES + int.from_bytes(self._unread[:_LENGTH_BYTES])
-            if len(self._unread) < end:
-                break
-            messages.append(self._decode(memoryview(self._unread)[_LENGTH_BYTES:end]))
-            del self._unread[:end]
+        start = 0
+        with memoryview(self._unread or data) as view:
+            while (body := start + _LENGTH_BYTES) <= len(view):
+                end = body + int.from_bytes(view[start:body])
+                if end > len(view):
+                    break
+                messages.append(self._decode(view[body:end]))
+                start = end
+        if self._unread:
+            del self._unread[:start]
+        else:
+            self._unread += data[start:]
         return messages

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 from omni_serve.errors import OverloadedError, StartupError, UnavailableError
 from omni_serve.media.audio.formats import Conversion
@@ -99,7 +100,8 @@ class EncoderPool:
         """
         if self._stopped:
             raise UnavailableError("The server is shutting down.")
-        cost = self._costs.setdefault(kind_of(conversion), Cost(conversion.format.channels))
+        kind = kind_of(conversion)
+        cost = self._costs.get(kind) or self._costs.setdefault(kind, Cost(conversion.format.channels))
         may_start = is_admitted or not self.waiting
         if may_start and (stream := self._try_open(model, conversion, playback, cost, past_the_limit=is_admitted)):
             return stream
@@ -127,8 +129,8 @@ class EncoderPool:
     def _try_open(
         self, model: str, conversion: Conversion, playback: Playback, cost: Cost, past_the_limit: bool = False
     ) -> EncoderStream | None:
-        responsive = (encoder for encoder in self.encoders if encoder.responsive)
-        encoder = min(responsive, key=lambda encoder: encoder.load, default=None)
+        responsive = [encoder for encoder in self.encoders if encoder.responsive]
+        encoder = min(responsive, key=attrgetter("load"), default=None)
         if encoder is None or encoder.streams:
             if len(self.encoders) < self.size and all(other.ready for other in self.encoders):
                 self._add_encoder()

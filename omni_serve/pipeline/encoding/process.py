@@ -13,6 +13,7 @@ from typing import cast
 from omni_serve.errors import GenerationError
 from omni_serve.logs import logs_are_json
 from omni_serve.media.audio.formats import Conversion
+from omni_serve.pipeline.channel import Channel
 from omni_serve.pipeline.encoding.costs import Cost
 from omni_serve.pipeline.encoding.messages import (
     HEARTBEAT_SECONDS,
@@ -33,6 +34,8 @@ from omni_serve.pipeline.supervisor import describe_exit
 _START_SECONDS = 60.0
 _SUSPECT_AFTER_TICKS = 3
 """An encoder that has missed two heartbeats gets no new streams."""
+_FEW_STREAMS = 8
+"""With more, an encoder is written to every few milliseconds, so a stream's opening can wait for the next write."""
 _stream_ids = count()
 
 
@@ -44,22 +47,27 @@ class EncoderStream:
         self.sample_rate = sample_rate
         self.cost = cost
         self.busy = False
-        self.answers: asyncio.Queue[Encoded | EncodeFailed] = asyncio.Queue()
+        self.answers: Channel[Encoded | EncodeFailed] = Channel()
         self._encoder = encoder
         self._on_close: Callable[[], None] | None = on_close
 
+    def send(self, samples: bytes | memoryview, last: bool) -> None:
+        """Read answers for as long as it is `busy`, before the next call."""
+        self._encoder.send(Encode(self.id, cast(bytes, samples), last))  # A view is serialised as bytes are.
+        self.busy = True
+
+    async def answer(self) -> Encoded:
+        answer = await self.answers.get()
+        if isinstance(answer, EncodeFailed):
+            raise GenerationError(answer.reason)
+        self.busy = not answer.complete
+        return answer
+
     async def encode(self, samples: bytes, last: bool) -> AsyncIterator[Encoded]:
         """Read all the answers before the next call."""
-        self._encoder.send(Encode(self.id, samples, last))
-        self.busy = True
-        while True:
-            answer = await self.answers.get()
-            if isinstance(answer, EncodeFailed):
-                raise GenerationError(answer.reason)
-            self.busy = not answer.complete
-            yield answer
-            if answer.complete:
-                return
+        self.send(samples, last)
+        while self.busy:
+            yield await self.answer()
 
     def close(self) -> None:
         on_close = self._on_close
@@ -91,7 +99,10 @@ class EncoderProcess(asyncio.Protocol):
     @property
     def load(self) -> float:
         """The share of its core that its streams need, to keep up with their listeners."""
-        return sum(cost.cores * streams for cost, streams in self._streams_by_cost.items())
+        load = 0.0
+        for cost, streams in self._streams_by_cost.items():
+            load += cost.cores * streams
+        return load
 
     def open_stream(
         self, conversion: Conversion, playback: Playback, cost: Cost, on_close: Callable[[], None]
@@ -99,7 +110,9 @@ class EncoderProcess(asyncio.Protocol):
         stream = EncoderStream(self, conversion.format.rate, cost, on_close)
         self.streams[stream.id] = stream
         self._streams_by_cost[cost] += 1
-        self.send(OpenStream(stream.id, conversion, playback))
+        serialise(OpenStream(stream.id, conversion, playback), self._unsent)
+        if len(self.streams) <= _FEW_STREAMS:
+            self._flush()
         return stream
 
     def close_stream(self, stream: EncoderStream) -> None:
@@ -148,7 +161,7 @@ class EncoderProcess(asyncio.Protocol):
                 self.ready = True
                 self._flush()
             elif stream := self.streams.get(answer.stream_id):
-                stream.answers.put_nowait(answer)
+                stream.answers.put(answer)
                 if isinstance(answer, Encoded):
                     stream.cost.observe(answer.samples / stream.sample_rate, answer.busy_seconds)
                     self.busy_seconds += answer.busy_seconds
@@ -176,7 +189,7 @@ class EncoderProcess(asyncio.Protocol):
             self._transport.abort()
             self._transport = None
         for stream in self.streams.values():
-            stream.answers.put_nowait(EncodeFailed(stream.id, reason))
+            stream.answers.put(EncodeFailed(stream.id, reason))
         self.streams.clear()
         self._streams_by_cost.clear()
 

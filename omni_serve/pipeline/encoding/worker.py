@@ -163,6 +163,7 @@ class EncoderWorker:
 def _serve(connection: socket.socket) -> None:
     worker = EncoderWorker(lambda answer: connection.sendall(serialise(answer)))
     reader: MessageReader[Request] = MessageReader(Request)
+    buffer = memoryview(bytearray(_RECEIVE_BYTES))  # `recv` would map and unmap this much for every message.
     heartbeat_due = 0.0
     while True:
         if (now := time.monotonic()) >= heartbeat_due:
@@ -170,9 +171,9 @@ def _serve(connection: socket.socket) -> None:
             heartbeat_due = now + HEARTBEAT_SECONDS
         patience = 0.0 if worker.busy else heartbeat_due - now
         while select.select([connection], [], [], patience)[0]:
-            if not (data := connection.recv(_RECEIVE_BYTES)):
+            if not (size := connection.recv_into(buffer)):
                 return
-            for message in reader.feed(data):
+            for message in reader.feed(buffer[:size]):
                 worker.receive(message)
             patience = 0.0
         if worker.busy:

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from time import monotonic
 
 import numpy as np
 
@@ -67,6 +66,7 @@ class AudioOutput:
         self._speech = speech
         self._conversion = conversion
         self._stream: EncoderStream | None = None
+        self._needs_encoder = conversion.needs_encoder
         self._renderer: Renderer | None = None
 
     @property
@@ -76,7 +76,7 @@ class AudioOutput:
 
     async def open(self) -> None:
         """Call it before the model starts. It waits for room on an encoder, which is held until `close`."""
-        if self._conversion.needs_encoder and self._stream is None:
+        if self._needs_encoder and self._stream is None:
             self._stream = await self._speech.encoders.open(self._conversion, self.tracker.playback, self._speech.name)
 
     def close(self) -> None:
@@ -86,32 +86,46 @@ class AudioOutput:
 
     async def write(self, pieces: Sequence[Samples], last: bool = False) -> AsyncIterator[AudioChunk]:
         """The chunks that these samples complete, perhaps none. After the `last`, more samples begin another file."""
-        convert = self._encode if self._conversion.needs_encoder else self._copy
-        async for data, samples, ends in convert(pieces, last):
-            self._samples += samples
-            if data or ends:
-                chunk = AudioChunk(data, samples / self.format.rate, ends)
-                self.tracker.delivered(chunk.seconds)
-                began = monotonic()
-                yield chunk
-                self.tracker.waited_for_reader(began)
-
-    async def _encode(self, pieces: Sequence[Samples], last: bool) -> AsyncIterator[tuple[bytes, int, bool]]:
-        samples = b"".join(np.ascontiguousarray(piece).data for piece in pieces)
+        if not self._needs_encoder:
+            for index in range(len(pieces) or last):
+                if chunk := self._copy(pieces[index : index + 1], last and index + 1 >= len(pieces)):
+                    yield chunk
+                    self.tracker.taken_by_reader()
+            return
+        samples = _as_bytes(pieces)
         for start in range(0, len(samples) or last, _MOST_BYTES):
-            assert self._stream is not None
+            stream = self._stream
+            assert stream is not None
             ends = last and start + _MOST_BYTES >= len(samples)
-            async for answer in self._stream.encode(samples[start : start + _MOST_BYTES], ends):
+            stream.send(samples[start : start + _MOST_BYTES], ends)
+            while stream.busy:
+                answer = await stream.answer()
                 self.final_header = answer.final_header
-                yield answer.data, answer.samples, ends and answer.complete
+                if chunk := self._deliver(answer.data, answer.samples, ends and answer.complete):
+                    yield chunk
+                    self.tracker.taken_by_reader()
 
-    async def _copy(self, pieces: Sequence[Samples], last: bool) -> AsyncIterator[tuple[bytes, int, bool]]:
+    def _copy(self, pieces: Sequence[Samples], last: bool) -> AudioChunk | None:
+        """Of one piece, or of none at the end of a file."""
         renderer = self._renderer or Renderer(self._conversion)
         self._renderer = renderer
-        for piece in pieces[:-1] if last else pieces:
-            yield renderer.render(piece), len(piece), False
+        data = renderer.render(pieces[0]) if pieces else b""
         if last:
-            data = b"".join(map(renderer.render, [*pieces[-1:], None]))
+            data += renderer.render(None)
             self.final_header = renderer.final_header()
             self._renderer = None
-            yield data, sum(map(len, pieces[-1:])), True
+        return self._deliver(data, len(pieces[0]) if pieces else 0, last)
+
+    def _deliver(self, data: bytes, samples: int, last: bool) -> AudioChunk | None:
+        self._samples += samples
+        if not (data or last):
+            return None
+        seconds = samples / self.format.rate
+        self.tracker.delivered(seconds)
+        return AudioChunk(data, seconds, last)
+
+
+def _as_bytes(pieces: Sequence[Samples]) -> bytes | memoryview:
+    """One piece is not copied."""
+    views = [np.ascontiguousarray(piece).data for piece in pieces if len(piece)]
+    return views[0].cast("B") if len(views) == 1 else b"".join(views)

@@ -71,7 +71,7 @@ class Narration:
     async def as_one_file(self, slot: Slot) -> AsyncGenerator[AudioChunk | WordTimes, None]:
         """Closing the generator cancels the work."""
         production = self._production
-        with self._producing(slot, releases_slot_when_idle=False):
+        with self._producing(slot, in_segments=False):
             pieces: list[Samples] = []
             segments = 0
             while (item := await production.queue.get()) is not None:
@@ -87,7 +87,7 @@ class Narration:
                     self._start_timing(item)
                 segments += isinstance(item, SegmentEnd)
                 # All that is waiting goes to the encoder together, so that a busy server sends fewer messages.
-                if production.queue.empty():
+                if production.queue.is_empty:
                     async for chunk in self.output.write(pieces):
                         yield chunk
                     while self._untimed and (self._untimed[0][1].done() or len(self._untimed) > _MAX_UNTIMED_SEGMENTS):
@@ -112,7 +112,7 @@ class Narration:
         """As `as_one_file`, with a file for each segment. Between files, it holds nothing while it waits for text."""
         production = self._production
         self.text.unfinished_seconds = UNFINISHED_SECONDS
-        with self._producing(slot, releases_slot_when_idle=True):
+        with self._producing(slot, in_segments=True):
             while (item := await production.queue.get()) is not None:
                 if isinstance(item, SegmentStart):
                     yield item
@@ -134,8 +134,8 @@ class Narration:
             await self._producer
 
     @contextmanager
-    def _producing(self, slot: Slot, releases_slot_when_idle: bool) -> Iterator[None]:
-        self._producer = asyncio.create_task(self._production.run(slot, releases_slot_when_idle))
+    def _producing(self, slot: Slot, in_segments: bool) -> Iterator[None]:
+        self._producer = asyncio.create_task(self._production.run(slot, in_segments))
         try:
             yield
         finally:

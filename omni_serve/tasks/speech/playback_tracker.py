@@ -18,6 +18,7 @@ class PlaybackTracker:
         self.held_up_by_caller = False
         """Whether a gap now would be for want of text or of a reader, rather than the server's fault."""
         self._heard = Playback(playback.waiting_since, playback.live)  # What has really left the encoder.
+        self._delivered_at = 0.0
         self._context = context
         self._metrics = context.metrics
 
@@ -27,8 +28,9 @@ class PlaybackTracker:
             self.playback = replace(self.playback, waiting_since=now)
             self._heard = replace(self._heard, waiting_since=now)
 
-    def waited_for_reader(self, since: float) -> None:
-        self.held_up_by_caller |= time.monotonic() - since > _NOTICEABLE_WAIT
+    def taken_by_reader(self) -> None:
+        """The reader has finished with what was `delivered` last."""
+        self.held_up_by_caller |= time.monotonic() - self._delivered_at > _NOTICEABLE_WAIT
 
     @property
     def must_share_turns(self) -> bool:
@@ -46,9 +48,10 @@ class PlaybackTracker:
 
     def delivered(self, seconds: float) -> None:
         """Encoded audio that plays this long is going to the listener."""
+        now = time.monotonic()
+        self._delivered_at = now
         if not seconds:
             return
-        now = time.monotonic()
         heard = self._heard
         if heard.awaits_first_sound:
             self._metrics.first_audio.observe(now - heard.waiting_since)

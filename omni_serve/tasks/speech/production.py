@@ -10,6 +10,7 @@ import numpy as np
 
 from omni_serve.errors import GenerationError
 from omni_serve.media.audio.encoders import Samples
+from omni_serve.pipeline.channel import Channel
 from omni_serve.tasks.context import RequestContext
 from omni_serve.tasks.events import SegmentEnd, SegmentStart, SpeechUsage
 from omni_serve.tasks.speech.audio_output import AudioOutput
@@ -64,13 +65,14 @@ class Production:
         output: AudioOutput,
         max_frames: int | None,
     ) -> None:
-        self.queue: asyncio.Queue[Produced] = asyncio.Queue()
+        self.queue: Channel[Produced] = Channel()
         self.unread_segments = asyncio.Semaphore(_UNREAD_SEGMENTS)
         """The reader releases it for each segment that it has sent."""
         self.is_idle = False
         self._speakers: dict[str | None, Speaker] = {None: speaker}
         self._speaker = speaker
         self._rate = 1.0
+        self._in_segments = False
         self._find_speaker = find_speaker
         self._context = context
         self._text = text
@@ -97,20 +99,22 @@ class Production:
             self._speakers[name] = await self._find_speaker(style)
         return self._speakers[name]
 
-    async def run(self, slot: Slot, releases_slot_when_idle: bool) -> None:
+    async def run(self, slot: Slot, in_segments: bool) -> None:
+        """With `in_segments`, each segment's start is queued, and the slot is given up while no text comes."""
+        self._in_segments = in_segments
         try:
             while True:
-                if releases_slot_when_idle:
+                if in_segments:
                     await self._wait_for_text(None)
                 self.is_idle = False
                 async with slot():
                     await self._output.open()
-                    if await self._speak_while_text_comes(IDLE_SECONDS if releases_slot_when_idle else None):
+                    if await self._speak_while_text_comes(IDLE_SECONDS if in_segments else None):
                         return
                 self.is_idle = True
-                self.queue.put_nowait(Idle())
+                self.queue.put(Idle())
         finally:
-            self.queue.put_nowait(None)
+            self.queue.put(None)
             while self._ahead:
                 discard(self._ahead.pop()[2])
 
@@ -148,10 +152,14 @@ class Production:
         await self.unread_segments.acquire()
         self._tracker.waited_for_input(began)
 
+    def _announce(self, text: str) -> None:
+        if self._in_segments:  # Any other reader would wake for nothing.
+            self.queue.put(SegmentStart(text))
+
     def _pause(self, seconds: float) -> None:
-        self.queue.put_nowait(SegmentStart(""))
+        self._announce("")
         self._emit(np.zeros(round(seconds * self._output.source_rate), np.int16))
-        self.queue.put_nowait(SegmentEnd(""))
+        self.queue.put(SegmentEnd(""))
 
     async def _speak_segment(self, segment: TextSegment) -> bool:
         """Returns False if the rest of the text must be dropped, because a limit on frames was reached."""
@@ -169,7 +177,7 @@ class Production:
             pieces.append(samples)
             self._emit(samples)
 
-        self.queue.put_nowait(SegmentStart(run.text))
+        self._announce(run.text)
         await run.generate(self._text, emit_and_keep if run.speaker.align else self._emit, self._trims_silence)
         self._trims_silence = False
         if was_complete and (seconds := self._context.audio_seconds - start):
@@ -199,7 +207,7 @@ class Production:
         await self._ahead[0][2]
         run, pieces = self._ahead.popleft()[:2]
         start = self._context.audio_seconds
-        self.queue.put_nowait(SegmentStart(run.text))
+        self._announce(run.text)
         for samples in pieces:
             self._emit(samples)
         self._forks_text_tokens += run.session.text_tokens
@@ -215,13 +223,13 @@ class Production:
         truncated = run.end.truncated or run.session.ended_early(run.end)
         context.truncated |= truncated
         if self._text.words is not None:
-            self.queue.put_nowait(Untimed(run, start, [piece for piece in pieces if len(piece)]))
-        self.queue.put_nowait(SegmentEnd(run.text, truncated))
+            self.queue.put(Untimed(run, start, [piece for piece in pieces if len(piece)]))
+        self.queue.put(SegmentEnd(run.text, truncated))
 
     def _emit(self, samples: Samples) -> None:
         if len(samples):
             self._tracker.generated(len(samples) / self._output.source_rate)
-            self.queue.put_nowait(samples)
+            self.queue.put(samples)
 
 
 def discard(task: asyncio.Task[object]) -> None:

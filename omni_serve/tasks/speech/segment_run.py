@@ -111,14 +111,20 @@ class SegmentRun:
     ) -> None:
         generation = self.speaker.speech.generate(self._context.next_generation_id(), self._playback)
         generation.on_aside = self._on_aside
-        generation.feed(payload, last=self._is_complete)
-        feeder = None if self._is_complete else asyncio.create_task(self._feed_live_text(generation, feed))
+        is_live = not self._is_complete
+
+        def samples_of(output: Payload) -> Samples:
+            self._tracker.held_up_by_caller |= is_live
+            samples = Audio.unpack(output).samples
+            return samples if trimmer is None or trimmer.done else self._trim(samples, trimmer, generation)
+
+        if converter is None:
+            generation.on_output = lambda output: emit(samples_of(output))
+        generation.feed(payload, last=not is_live)
+        feeder = asyncio.create_task(self._feed_live_text(generation, feed)) if is_live else None
         try:
             async for output in generation:
-                self._tracker.held_up_by_caller |= feeder is not None
-                samples = Audio.unpack(output).samples
-                if trimmer is not None and not trimmer.done:
-                    samples = self._trim(samples, trimmer, generation)
+                samples = samples_of(output)
                 emit(await _convert(converter, samples, last=False) if converter else samples)
             assert generation.end is not None
             self.end = generation.end
