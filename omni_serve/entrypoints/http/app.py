@@ -1,9 +1,12 @@
 """The FastAPI application."""
 
+from collections.abc import Awaitable
+
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omni_serve.entrypoints.errors import EXPECTED
 from omni_serve.entrypoints.http.access import DOCS_FILES, AccessControl
@@ -21,11 +24,28 @@ from omni_serve.entrypoints.http.page import add_playground
 from omni_serve.entrypoints.http.realtime import realtime_routes
 from omni_serve.entrypoints.http.requests import request_routes
 from omni_serve.entrypoints.http.sleep import sleep_routes
-from omni_serve.entrypoints.http.speech import speech_routes
+from omni_serve.entrypoints.http.speech import SPEECH_PATH, speech_response, speech_routes
 from omni_serve.entrypoints.http.transcriptions import transcription_routes
 from omni_serve.entrypoints.http.videos import video_routes
 from omni_serve.entrypoints.http.voices import voice_routes
 from omni_serve.serving.manager import ModelManager
+
+
+class _Shortcut:
+    """Hands a POST to `path` straight to its route's `response`, which must need none of FastAPI's services.
+
+    That saves the router and the dependency solver, and eight frames that every chunk of the reply would pass through.
+    It is the innermost middleware, so access is checked first.
+    """
+
+    def __init__(self, app: ASGIApp, path: str, response: ASGIApp) -> None:
+        self._app = app
+        self._path = path
+        self._response = response
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        is_match = scope.get("method") == "POST" and scope["path"] == self._path
+        return (self._response if is_match else self._app)(scope, receive, send)
 
 
 def create_app(manager: ModelManager, options: HttpOptions, all_replicas: Scrape | None = None) -> FastAPI:
@@ -51,6 +71,7 @@ def create_app(manager: ModelManager, options: HttpOptions, all_replicas: Scrape
         app.add_exception_handler(kind, handle_error)
     if options.api_key:
         describe_api_key(app)
+    app.add_middleware(_Shortcut, SPEECH_PATH, speech_response(manager, options))
     app.add_middleware(AccessControl, options=options)
     if options.allowed_origins:
         app.add_middleware(CORSMiddleware, options.allowed_origins, ["*"], ["*"], expose_headers=["*"])

@@ -92,6 +92,14 @@ async def read_body(headers: Headers, receive: Receive, options: HttpOptions, le
     return bytes(body)
 
 
+async def read_arrived_body(receive: Receive) -> bytes:
+    """For one that uvicorn holds whole, and that is outside the budget. It needs no deadline and no lease."""
+    message = await receive()
+    if message["type"] != "http.request":
+        raise HungUpError
+    return bytes(message["body"])
+
+
 async def spool_body(headers: Headers, receive: Receive, options: HttpOptions, lease: Lease, file: IO[bytes]) -> None:
     """Like `read_body`, for an upload. `file` holds its first FREE_BYTES in memory, and then goes to disk."""
 

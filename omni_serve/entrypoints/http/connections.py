@@ -11,7 +11,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from omni_serve.entrypoints.errors import describe_error
-from omni_serve.entrypoints.http.bodies import BodyBudget, Lease
+from omni_serve.entrypoints.http.bodies import FREE_BYTES, BodyBudget, Lease
 from omni_serve.entrypoints.http.options import MOST_BODY_BYTES, HttpOptions
 from omni_serve.errors import InvalidRequestError, OverloadedError
 
@@ -104,6 +104,7 @@ def http_protocol(options: HttpOptions) -> type[asyncio.Protocol]:
 
         def on_message_complete(self) -> None:
             self._await(None)
+            self.scope["state"]["small_body_arrived"] = self._body_bytes <= FREE_BYTES
             super().on_message_complete()
 
         def send_400_response(self, msg: str) -> None:

@@ -19,7 +19,15 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from omni_serve.entrypoints.errors import EXPECTED, describe_error
-from omni_serve.entrypoints.http.bodies import FREE_BYTES, HungUpError, Lease, new_lease, read_body, spool_body
+from omni_serve.entrypoints.http.bodies import (
+    FREE_BYTES,
+    HungUpError,
+    Lease,
+    new_lease,
+    read_arrived_body,
+    read_body,
+    spool_body,
+)
 from omni_serve.entrypoints.http.errors import error_response
 from omni_serve.entrypoints.http.json_pieces import encode_in_pieces
 from omni_serve.entrypoints.http.options import HttpOptions
@@ -47,12 +55,14 @@ class StallTimer:
     async def wait(self, sending: Awaitable[None], audio_seconds: float = 0.0) -> None:
         now = time.monotonic()
         ahead = max(0.0, self._heard_until - now)
-        may_block = self._flow_control is None or self._flow_control.write_paused
-        try:
-            async with asyncio.timeout(ahead + self._seconds) if may_block else nullcontext():
-                await sending
-        except TimeoutError:
-            raise StalledError from None
+        if self._flow_control is not None and not self._flow_control.write_paused:
+            await sending
+        else:
+            try:
+                async with asyncio.timeout(ahead + self._seconds):
+                    await sending
+            except TimeoutError:
+                raise StalledError from None
         self._heard_until = now + ahead + audio_seconds
 
 
@@ -159,7 +169,8 @@ class ExchangeResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        stall_timer = StallTimer(self._options.stall_seconds, scope.get("state", {}).get("flow_control"))
+        state = scope.get("state", {})
+        stall_timer = StallTimer(self._options.stall_seconds, state.get("flow_control"))
         is_upload = self._takes_upload and is_form(headers)
         lease = new_lease(scope, on_disk=is_upload)
         exchange = None
@@ -168,17 +179,24 @@ class ExchangeResponse(Response):
                 self._manager.open_request(self._kind, self._task, headers.get("x-request-id")) as context,
                 SpooledTemporaryFile(FREE_BYTES) if is_upload else nullcontext() as spool,
             ):
+                body: bytes | IO[bytes]
                 if spool is not None:
                     await spool_body(headers, receive, self._options, lease, spool)
+                    body = spool
+                elif state.get("small_body_arrived"):
+                    body = await read_arrived_body(receive)
+                else:
+                    body = await read_body(headers, receive, self._options, lease)
                 exchange = Exchange(
                     context=context,
                     headers=headers,
-                    body=spool or await read_body(headers, receive, self._options, lease),
+                    body=body,
                     lease=lease,
                     uploads=self._manager.uploads,
                     send=send,
                     stall_timer=stall_timer,
                 )
+                del body  # The exchange forgets it once it has been read.
                 self._manager.check_accepting(self._task)
                 await _until_hang_up(self._respond(exchange), receive)
         except HungUpError:

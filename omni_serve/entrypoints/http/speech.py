@@ -20,14 +20,15 @@ from omni_serve.tasks.speech.handler import SpeechEvent
 from omni_serve.tasks.speech.request import SpeechRequest
 from omni_serve.validation import validate
 
+SPEECH_PATH = "/v1/audio/speech"
 _SPOOL_BYTES = 4 * 2**20
 _MAX_HEADER_BYTES = 4096
 """Proxies and clients refuse replies whose headers are much larger."""
 _REPLY = {"description": "The audio.", "content": {kind: {} for kind in (*MEDIA_TYPES.values(), EVENT_STREAM)}}
 
 
-def speech_routes(manager: ModelManager, options: HttpOptions) -> APIRouter:
-    router = APIRouter()
+def speech_response(manager: ModelManager, options: HttpOptions) -> ExchangeResponse:
+    """It keeps nothing of a request, so one serves them all."""
 
     async def speak(exchange: Exchange) -> None:
         context = exchange.context
@@ -48,11 +49,15 @@ def speech_routes(manager: ModelManager, options: HttpOptions) -> APIRouter:
                 exchange.reply_headers["x-seed"] = str(context.seed)
             await send(exchange, start.format, events)
 
-    @router.post(
-        "/v1/audio/speech", response_class=Response, responses={200: _REPLY}, openapi_extra=body_of(SpeechRequest)
-    )
+    return ExchangeResponse(manager, options, speak, kind="speech", task="speech")
+
+
+def speech_routes(manager: ModelManager, options: HttpOptions) -> APIRouter:
+    router = APIRouter()
+
+    @router.post(SPEECH_PATH, response_class=Response, responses={200: _REPLY}, openapi_extra=body_of(SpeechRequest))
     async def create_speech() -> Response:
-        return ExchangeResponse(manager, options, speak, kind="speech", task="speech")
+        return speech_response(manager, options)
 
     return router
 
