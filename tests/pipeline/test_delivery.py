@@ -1,14 +1,20 @@
 """How a stage's output reaches the task that waits for it."""
 
 import asyncio
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from omni_serve.errors import GenerationError
+from omni_serve.media.audio.formats import AudioFormat, Conversion
 from omni_serve.pipeline.channel import Channel
+from omni_serve.pipeline.encoding.costs import Cost
+from omni_serve.pipeline.encoding.messages import Encode, MessageReader, OpenStream, Request
+from omni_serve.pipeline.encoding.process import EncoderProcess
 from omni_serve.pipeline.generation import Generation
 from omni_serve.pipeline.messages import Audio, Cancel, Chunk, End
+from omni_serve.pipeline.pacing import Playback
 from omni_serve.pipeline.payload import Payload
 from omni_serve.pipeline.transport import Mailbox, decode
 
@@ -68,3 +74,15 @@ def test_a_large_batch_leaves_in_parts_and_in_order(tmp_path_factory):
     finally:
         mailbox.close()
     assert batches == [[0, 1, 2], [3, 4, 5], [6]]
+
+
+def test_a_busy_encoder_hears_of_a_stream_with_its_next_write():
+    written = []
+    reader = MessageReader(Request)
+    encoder = EncoderProcess(1.0, lambda: None)
+    encoder.connection_made(Mock(write=lambda data: written.append(reader.feed(data)), is_closing=lambda: False))
+    conversion = Conversion(24_000, AudioFormat("mp3", 24_000))
+    streams = [encoder.open_stream(conversion, Playback(0.0), Cost(1), lambda: None) for _ in range(10)]
+    streams[9].send(memoryview(b"ab"), last=False)
+    opened = [OpenStream(stream.id, conversion, Playback(0.0)) for stream in streams]
+    assert written == [*([message] for message in opened[:8]), [*opened[8:], Encode(streams[9].id, b"ab", False)]]

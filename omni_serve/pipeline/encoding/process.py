@@ -191,6 +191,7 @@ class EncoderProcess(asyncio.Protocol):
         for stream in self.streams.values():
             stream.answers.put(EncodeFailed(stream.id, reason))
         self.streams.clear()
+        self._unsent = bytearray()  # Else the next process would open a stream that nobody closes.
         self._streams_by_cost.clear()
 
 
