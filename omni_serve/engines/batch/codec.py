@@ -129,11 +129,11 @@ class Decoder(Protocol):
 
 def codec_footprint(*, weights: int, state_per_stream: int, working_per_frame: int) -> Footprint:
     """Each argument is in bytes. `working_per_frame` is for the activations of one frame in a batch."""
-    # A pass has `_FRAMES_PER_STREAM` for each stream, or `_GRAPH_FRAMES` if that is fewer. A footprint must be linear,
-    # so it counts a weighted mean of the two: that is exact where they meet, and more than enough elsewhere.
+    # The frames in a pass grow by `_FRAMES_PER_STREAM` for each stream, but stop at `_GRAPH_FRAMES`. A footprint must
+    # be linear, so it counts 64 frames and 2 for each stream. The worker's memory reserve covers the difference.
     return Footprint(
-        fixed=weights + _CACHED_REFERENCES * state_per_stream + _GRAPH_FRAMES // 4 * working_per_frame,
-        per_stream=state_per_stream + _FRAMES_PER_STREAM * 3 // 4 * working_per_frame,
+        fixed=weights + _CACHED_REFERENCES * state_per_stream + 64 * working_per_frame,
+        per_stream=state_per_stream + 2 * working_per_frame,
     )
 
 
