@@ -57,6 +57,7 @@ def speech_routes(manager: ModelManager, options: HttpOptions) -> APIRouter:
 
     @router.post(SPEECH_PATH, response_class=Response, responses={200: _REPLY}, openapi_extra=body_of(SpeechRequest))
     async def create_speech() -> Response:
+        # Only a request under a root path comes this way. The rest take the shortcut in app.py.
         return speech_response(manager, options)
 
     return router
