@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import sys
 import time
 from collections import deque
 from http import HTTPStatus
 from typing import Any, Literal, NoReturn
 
+from httptools import HttpParserUpgrade
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
@@ -53,6 +55,8 @@ def http_protocol(options: HttpOptions) -> type[asyncio.Protocol]:
         _chunks = 0
         _body_bytes = 0
         _deadline: asyncio.TimerHandle | None = None
+        _h2c_head_end: int | None = None
+        """Where the parser stopped in the last data, if that was at an offer of HTTP/2."""
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
@@ -67,6 +71,10 @@ def http_protocol(options: HttpOptions) -> type[asyncio.Protocol]:
             if self._refused:
                 return
             super().data_received(data)
+            while self._h2c_head_end is not None:
+                data = self._head_without_upgrade() + data[self._h2c_head_end :]
+                self._h2c_head_end = None
+                super().data_received(data)
             if self._awaited == "head" and not self._refused:
                 self._head_bytes += len(data)
                 if self._head_bytes > MAX_HEAD_BYTES:
@@ -90,7 +98,8 @@ def http_protocol(options: HttpOptions) -> type[asyncio.Protocol]:
             if len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers) > MAX_HEAD_BYTES:
                 self._stop_parsing(head_too_large)
             self._await("body")
-            super().on_headers_complete()
+            if not self._offers_h2c():
+                super().on_headers_complete()
 
         def on_body(self, body: bytes) -> None:
             self._chunks += len(body) < 2**10
@@ -103,6 +112,8 @@ def http_protocol(options: HttpOptions) -> type[asyncio.Protocol]:
             super().on_body(body)
 
         def on_message_complete(self) -> None:
+            if self._offers_h2c():
+                return
             self._await(None)
             self.scope["state"]["small_body_arrived"] = self._body_bytes <= FREE_BYTES
             super().on_message_complete()
@@ -119,6 +130,23 @@ def http_protocol(options: HttpOptions) -> type[asyncio.Protocol]:
         def connection_lost(self, exc: Exception | None) -> None:
             self._set_deadline(None)
             super().connection_lost(exc)
+
+        def _offers_h2c(self) -> bool:
+            """As Java's HttpClient does by default. The parser then skips the body, so the request is parsed again."""
+            return self.parser.should_upgrade() and self._get_upgrade() == b"h2c"
+
+        def _unsupported_upgrade_warning(self) -> None:
+            """uvicorn calls it while it handles the parser's exception."""
+            stop = sys.exception()
+            if isinstance(stop, HttpParserUpgrade) and self._offers_h2c():
+                self._h2c_head_end = stop.args[0]
+            else:
+                super()._unsupported_upgrade_warning()
+
+        def _head_without_upgrade(self) -> bytes:
+            line = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+            headers = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+            return b"\r\n".join([line, *headers, b"", b""])
 
         def _await(self, part: _Awaited | None) -> None:
             self._awaited = part

@@ -5,6 +5,7 @@ import json
 import socket
 import time
 from contextlib import ExitStack, suppress
+from http.client import HTTPResponse
 
 import numpy as np
 import psutil
@@ -73,6 +74,21 @@ def test_large_cookies_and_chunked_bodies_are_usual(small):
     body = json.dumps({"input": "one", "response_format": "pcm", "unknown": "x" * 9000}).encode()
     reply = small.http.post("/v1/audio/speech", content=(body[at : at + 1] for at in range(len(body))))
     assert reply.content == sound("one").tobytes()
+
+
+@pytest.mark.parametrize("in_one_piece", [True, False])
+def test_an_offer_of_http2_is_declined_and_its_body_is_read(small, in_one_piece):
+    offer = b"POST /v1/audio/speech HTTP/1.1\r\nconnection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\n"
+    with connect(small) as connection:
+        for word in ("one", "two"):
+            body = json.dumps({"input": word, "response_format": "pcm"}).encode()
+            head = offer + b"content-length: %d\r\n\r\n" % len(body)
+            for part in [head + body] if in_one_piece else [head[:-9], head[-9:], body]:
+                connection.sendall(part)
+                time.sleep(0.02)
+            reply = HTTPResponse(connection)
+            reply.begin()
+            assert reply.read() == sound(word).tobytes()
 
 
 def test_a_body_in_very_many_chunks_is_refused(small):
