@@ -55,8 +55,8 @@ def http_protocol(options: HttpOptions) -> type[asyncio.Protocol]:
         _chunks = 0
         _body_bytes = 0
         _deadline: asyncio.TimerHandle | None = None
-        _h2c_head_end: int | None = None
-        """Where the parser stopped in the last data, if that was at an offer of HTTP/2."""
+        _offer_end: int | None = None
+        """Where the parser stopped in the last data, if that was at an offer of a protocol that we do not speak."""
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
@@ -71,9 +71,9 @@ def http_protocol(options: HttpOptions) -> type[asyncio.Protocol]:
             if self._refused:
                 return
             super().data_received(data)
-            while self._h2c_head_end is not None:
-                data = self._head_without_upgrade() + data[self._h2c_head_end :]
-                self._h2c_head_end = None
+            while self._offer_end is not None:
+                data = self._head_without_upgrade() + data[self._offer_end :]
+                self._offer_end = None
                 super().data_received(data)
             if self._awaited == "head" and not self._refused:
                 self._head_bytes += len(data)
@@ -98,7 +98,7 @@ def http_protocol(options: HttpOptions) -> type[asyncio.Protocol]:
             if len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers) > MAX_HEAD_BYTES:
                 self._stop_parsing(head_too_large)
             self._await("body")
-            if not self._offers_h2c():
+            if not self._offers_other_protocol():
                 super().on_headers_complete()
 
         def on_body(self, body: bytes) -> None:
@@ -112,7 +112,7 @@ def http_protocol(options: HttpOptions) -> type[asyncio.Protocol]:
             super().on_body(body)
 
         def on_message_complete(self) -> None:
-            if self._offers_h2c():
+            if self._offers_other_protocol():
                 return
             self._await(None)
             self.scope["state"]["small_body_arrived"] = self._body_bytes <= FREE_BYTES
@@ -131,15 +131,15 @@ def http_protocol(options: HttpOptions) -> type[asyncio.Protocol]:
             self._set_deadline(None)
             super().connection_lost(exc)
 
-        def _offers_h2c(self) -> bool:
-            """As Java's HttpClient does by default. The parser then skips the body, so the request is parsed again."""
-            return self.parser.should_upgrade() and self._get_upgrade() == b"h2c"
+        def _offers_other_protocol(self) -> bool:
+            """Such as HTTP/2, from Java's HttpClient. The parser then skips the body, so it is parsed again."""
+            return self.parser.should_upgrade() and self._get_upgrade() not in (None, b"websocket")
 
         def _unsupported_upgrade_warning(self) -> None:
             """uvicorn calls it while it handles the parser's exception."""
             stop = sys.exception()
-            if isinstance(stop, HttpParserUpgrade) and self._offers_h2c():
-                self._h2c_head_end = stop.args[0]
+            if isinstance(stop, HttpParserUpgrade) and self._offers_other_protocol():
+                self._offer_end = stop.args[0]
             else:
                 super()._unsupported_upgrade_warning()
 

@@ -76,9 +76,9 @@ def test_large_cookies_and_chunked_bodies_are_usual(small):
     assert reply.content == sound("one").tobytes()
 
 
-@pytest.mark.parametrize("in_one_piece", [True, False])
-def test_an_offer_of_http2_is_declined_and_its_body_is_read(small, in_one_piece):
-    offer = b"POST /v1/audio/speech HTTP/1.1\r\nconnection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\n"
+@pytest.mark.parametrize(("protocol", "in_one_piece"), [(b"h2c", True), (b"h2c", False), (b"TLS/1.3", True)])
+def test_an_offer_of_another_protocol_is_declined_and_its_body_is_read(small, protocol, in_one_piece):
+    offer = b"POST /v1/audio/speech HTTP/1.1\r\nconnection: Upgrade, HTTP2-Settings\r\nupgrade: %s\r\n" % protocol
     with connect(small) as connection:
         for word in ("one", "two"):
             body = json.dumps({"input": word, "response_format": "pcm"}).encode()
