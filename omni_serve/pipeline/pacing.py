@@ -80,8 +80,8 @@ class Playback:
         if not self.live:
             return False
         if self.runs_out_at is None:
-            extra = self.encoder_delay * self.speed if now - self.waiting_since > SLOW_START else 0.0
-            return seconds_held >= self.first_chunk * max(self.speed, 1) + extra
+            extra = self.encoder_delay if now - self.waiting_since > SLOW_START else 0.0
+            return seconds_held >= max(self.first_chunk, (self.first_chunk + extra) * self.speed)
         return seconds_held / self.speed >= CHUNK_GROWTH * (self.deadline(now) - now)
 
     def _running_out_at(self, runs_out_at: float, waiting_since: float) -> "Playback":

@@ -66,20 +66,21 @@ def test_speed_keeps_the_pitch_and_streams(speed):
 
 
 @pytest.mark.parametrize(
-    ("name", "rate", "speed"),
+    ("source_rate", "name", "rate", "speed"),
     [
-        *((name, rate, 1) for name in MEDIA_TYPES for rate in (8_000, 16_000, 24_000, 48_000)),
-        *(("pcm", 24_000, speed) for speed in (0.25, 0.4, 0.5, 0.9, 1.3, 2, 3, 4)),
-        ("mp3", 44_100, 0.9),
+        *((24_000, name, rate, 1) for name in MEDIA_TYPES for rate in (8_000, 16_000, 24_000, 48_000)),
+        *((rate, "pcm", rate, speed) for rate in (16_000, 24_000, 44_100) for speed in (0.25, 0.5, 0.9, 1.3, 2, 3, 4)),
+        (24_000, "mp3", 44_100, 0.9),
     ],
 )
-def test_the_stated_delay_covers_what_is_held_back_and_little_more(name, rate, speed):
-    conversion = Conversion(24_000, AudioFormat(name, rate), speed)
-    renderer, noise = Renderer(conversion), np.random.default_rng(0).normal(0, 5000, (50, 1920)).astype(np.int16)
-    held = []
-    for given, chunk in enumerate(noise, 1):
-        renderer.render(chunk)
-        held.append(given * 0.08 / speed - renderer.samples_written / rate)
+def test_the_stated_delay_covers_what_is_held_back_and_little_more(source_rate, name, rate, speed):
+    conversion = Conversion(source_rate, AudioFormat(name, rate), speed)
+    renderer, rng = Renderer(conversion), np.random.default_rng(0)
+    given, held = 0, []
+    for size in [*[1920] * 25, *rng.integers(1, 12_000, 15)]:
+        renderer.render(rng.normal(0, 5000, size).astype(np.int16))
+        given += size
+        held.append(given / source_rate / speed - renderer.samples_written / rate)
     assert max(held) - 1e-9 <= conversion.delay <= 2 * max(held) + 0.05
 
 

@@ -77,6 +77,15 @@ def test_a_long_chunk_gives_way_once_its_listener_is_ahead():
     assert [answer.complete for answer in long] == [False] * 4 + [True]
 
 
+@pytest.mark.parametrize("seconds", [0.16, 0.24, 0.32])
+@pytest.mark.parametrize("speed", [0.7, 0.9, 1.1])
+def test_a_first_chunk_at_another_speed_is_heard_at_once_in_one_answer(speed, seconds):
+    bench = Bench()
+    bench.open("stream", seconds, conversion=Conversion(24_000, MULAW.format, speed))
+    (answer,) = bench.answers
+    assert answer.samples / 24_000 > (seconds - 0.08) / speed
+
+
 def test_a_sliver_of_first_audio_waits_for_more_or_for_the_end():
     bench = Bench()
     for name in ("more", "end"):

@@ -135,6 +135,12 @@ def test_a_first_chunk_covers_the_encoder_only_on_a_busy_server():
     assert playback.wants_chunk(0.24, 0.05)
 
 
+@pytest.mark.parametrize(("speed", "frames"), [(0.25, 2), (0.9, 3), (2, 7)])
+def test_a_first_chunk_plays_as_long_at_any_speed_and_is_never_a_single_frame(speed, frames):
+    playback = Playback(0.0, speed=speed, encoder_delay=0.09)
+    assert [playback.wants_chunk(held * FRAME, 0.05) for held in (frames - 1, frames)] == [False, True]
+
+
 def test_chunks_grow_with_the_buffer():
     playback, now, held, chunks = Playback(0.0), 0.0, 0, []
     for _ in range(100):

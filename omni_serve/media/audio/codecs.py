@@ -14,7 +14,7 @@ import av.filter
 import numpy as np
 
 from omni_serve.media.audio.encoders import Encoder, Samples
-from omni_serve.media.audio.formats import AudioFormat
+from omni_serve.media.audio.formats import TEMPO_FRAME_SECONDS, AudioFormat, tempo_factors
 
 
 class _Codec(NamedTuple):
@@ -128,10 +128,10 @@ class Tempo:
         source = graph.add_abuffer(
             sample_rate=rate, format="s16", layout=_CHANNEL_LAYOUTS[channels], time_base=Fraction(1, rate)
         )
-        # `atempo` refuses a factor below 0.5 and skips samples above 2, so a larger change is made in two equal steps.
-        factors = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
-        filters = [graph.add("atempo", str(factor)) for factor in factors]
-        graph.link_nodes(source, *filters, graph.add("abuffersink"))
+        filters = [graph.add("atempo", str(factor)) for factor in tempo_factors(speed)]
+        # `atempo` gives a frame's output only once all of it is ready, so it would hold back the whole of each chunk.
+        short_frames = graph.add("asetnsamples", nb_out_samples=str(round(TEMPO_FRAME_SECONDS * rate)), pad="0")
+        graph.link_nodes(source, short_frames, *filters, graph.add("abuffersink"))
         graph.configure()
         self._graph = graph
 
@@ -142,10 +142,10 @@ class Tempo:
             self._position += len(samples)
         if last:
             self._graph.push(None)
-        pieces = [samples[:0]]
+        output = bytearray()
         while True:
             try:
                 frame = self._graph.pull()
             except (av.BlockingIOError, av.EOFError):
-                return np.concatenate(pieces)
-            pieces.append(np.asarray(frame.to_ndarray(), np.int16).reshape(-1, *samples.shape[1:]))
+                return np.frombuffer(output, np.int16).reshape(-1, *samples.shape[1:])
+            output += memoryview(frame.planes[0])[: 2 * self._channels * frame.samples]

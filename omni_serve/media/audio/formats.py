@@ -1,5 +1,6 @@
 """The formats that a reply can have."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,6 +14,8 @@ COMPRESSED_FORMATS = ("mp3", "opus", "aac", "flac")
 G711_FORMATS = ("mulaw", "alaw")
 TELEPHONE_RATE = 8_000
 """The default sample rate of those."""
+TEMPO_FRAME_SECONDS = 0.01
+"""How much audio the tempo filter is given at a time."""
 _MPEG_RATES = (8_000, 11_025, 12_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
 _SUPPORTED_RATES = {"mp3": _MPEG_RATES, "aac": _MPEG_RATES, "opus": (8_000, 12_000, 16_000, 24_000, 48_000)}
 MEDIA_TYPES: dict[FormatName, str] = {
@@ -33,6 +36,20 @@ def default_rate(name: FormatName, preferred: int) -> int:
         return TELEPHONE_RATE
     rates = _SUPPORTED_RATES.get(name, (preferred,))
     return preferred if preferred in rates else max(rates)
+
+
+def tempo_factors(speed: float) -> list[float]:
+    """FFmpeg's `atempo` refuses a factor below 0.5 and skips samples above 2, so a larger change takes two filters."""
+    return [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
+
+
+def _tempo_delay(speed: float, rate: int) -> float:
+    """In seconds of output. A filter holds up to one and a half of its windows, and two frames."""
+    window = 2 ** math.ceil(math.log2(rate // 24)) / rate
+    delay = 0.0
+    for factor in tempo_factors(speed):
+        delay = (delay + 1.5 * window + 2 * TEMPO_FRAME_SECONDS) / factor
+    return delay
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +93,8 @@ class Conversion:
         delay = codec_samples.get(self.format.name, 0) / rate
         if rate != self.source_rate:  # soxr buffers about 800 samples at the lower of the two rates.
             delay += 0.01 + 800 / min(rate, self.source_rate)
-        if self.speed != 1:  # Outside 0.5 to 2, two tempo filters run in series.
-            delay += 0.125 / self.speed * (1 if 0.5 <= self.speed <= 2 else 2)
+        if self.speed != 1:
+            delay += _tempo_delay(self.speed, self.source_rate)
         return delay + (0.0 if self.loudness is None else 0.01)
 
 

@@ -72,6 +72,8 @@ class _Stream:
         renderer = self.renderer
         channels = self.conversion.format.channels
         size = 2 * channels * round(SLICE_SECONDS * self.conversion.speed * self.conversion.source_rate)
+        if len(self.request.samples) - self.position < 2 * size:  # A short rest could cost an answer of its own.
+            size *= 2
         samples = np.frombuffer(self.request.samples[self.position : self.position + size], np.int16)
         self.position += size
         last = self.request.last and self.position >= len(self.request.samples)
