@@ -32,8 +32,9 @@ async def keep_encoding(pool: EncoderPool, conversion: Conversion, speech: bytes
     while time.monotonic() < until:
         stream = await pool.open(conversion, Playback(time.monotonic()))
         for start in range(0, len(speech), RATE):
-            async for answer in stream.encode(speech[start : start + RATE], last=start + RATE >= len(speech)):
-                samples += answer.samples
+            stream.send(speech[start : start + RATE], last=start + RATE >= len(speech))
+            while stream.busy:
+                samples += (await stream.answer()).samples
         stream.close()
     return samples / conversion.format.rate
 

@@ -38,8 +38,7 @@ class Payload(msgspec.Struct, frozen=True, array_like=True, eq=False):
 
     def __post_init__(self) -> None:
         for key, tensor in self.tensors.items():
-            if type(key) is not str or not key.isascii():
-                _check_key(key, "tensors")
+            _check_key(key, "tensors")
             if not _is_tensor(tensor):
                 raise PayloadError(f"tensors.{key}: this {type(tensor).__name__} is not a dense numeric tensor")
         if self.info or type(self.info) is not dict:
@@ -105,7 +104,8 @@ def _is_tensor(value: Any) -> bool:
 def _check_key(key: object, path: str) -> None:
     if type(key) is not str:
         raise PayloadError(f"{path}: the key {key!r} is not a string")
-    _check_value(key, path, 0)
+    if not key.isascii():
+        _check_value(key, path, 0)
 
 
 def _check_value(value: object, path: str, depth: int) -> None:
@@ -127,8 +127,7 @@ def _check_value(value: object, path: str, depth: int) -> None:
             _check_value(item, f"{path}[{index}]", depth + 1)
     elif type(value) is dict:
         for key, item in value.items():
-            if type(key) is not str or not key.isascii():
-                _check_key(key, path)
+            _check_key(key, path)
             if type(item) not in _ALWAYS_VALID:
                 _check_value(item, f"{path}.{key}", depth + 1)
     else:

@@ -72,7 +72,11 @@ def test_a_kind_that_proves_cheap_lets_the_queue_in():
         first, *others = [asyncio.create_task(pool.open(cheap, Playback(0))) for _ in range(UNMEASURED_STREAMS + 9)]
         stream = await first
         assert pool.waiting == 9
-        assert sum([answer.samples async for answer in stream.encode(bytes(60 * 48_000), True)]) == 60 * 24_000
+        stream.send(bytes(60 * 48_000), True)
+        samples = 0
+        while stream.busy:
+            samples += (await stream.answer()).samples
+        assert samples == 60 * 24_000
         await asyncio.gather(*others)
 
     with_pool(test)

@@ -4,7 +4,7 @@ The transformer reads patches of 2x2 latents. In an edit, the clean patches of t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod, sqrt
 from pathlib import Path
@@ -326,4 +326,4 @@ class QwenImage(TransformerNetwork):
         )
         modulations = STEPS_AT_ONCE * transformer["num_layers"] * VECTORS_PER_BLOCK * hidden_size
         per_stream = footprint.per_stream + modulations * getattr(torch, dtype).itemsize
-        return Footprint(footprint.fixed, per_stream, most_streams=footprint.most_streams)
+        return replace(footprint, per_stream=per_stream)

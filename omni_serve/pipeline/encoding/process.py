@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from typing import cast
@@ -62,12 +62,6 @@ class EncoderStream:
             raise GenerationError(answer.reason)
         self.busy = not answer.complete
         return answer
-
-    async def encode(self, samples: bytes, last: bool) -> AsyncIterator[Encoded]:
-        """Read all the answers before the next call."""
-        self.send(samples, last)
-        while self.busy:
-            yield await self.answer()
 
     def close(self) -> None:
         on_close = self._on_close
