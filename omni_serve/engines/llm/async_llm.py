@@ -58,6 +58,10 @@ class StockLlm:
         if arguments.pop("prefill_graphs", text_only):
             sizes = batch_sizes(PREFILL_GRAPH_TOKENS)
             cudagraph_config = {"cudagraph_mode": "FULL", "prefill_cudagraph_capture_token_sizes": sizes}
+        if budgets := arguments.pop("encoder_graph_tokens", None):
+            cudagraph_config |= {"cudagraph_mm_encoder": True, "encoder_cudagraph_token_budgets": budgets}
+        # Clips arrive as WAV. Left to choose, vLLM first tries to load torchcodec for each, which takes milliseconds.
+        arguments["media_io_kwargs"] = {"audio": {"audio_backend": "soundfile"}} | arguments.get("media_io_kwargs", {})
         defaults = common_arguments(stage, cudagraph_config, Checkpoint(str(context.folder)).config()) | {
             "model": str(context.folder),
             "served_model_name": _SERVED_MODEL_NAME,

@@ -70,6 +70,7 @@ class TextNetwork(Protocol):
 
         A short prefill runs as a CUDA graph if the model is `text_only`. One that takes media can ask for that with
         `prefill_graphs`, if its `forward` launches the same kernels whether or not a step has any.
+        `encoder_graph_tokens` lists the sizes at which to capture a media encoder that vLLM can run as a graph.
         """
 
     async def warm_up(self, llm: Llm) -> None:

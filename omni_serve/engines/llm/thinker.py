@@ -21,8 +21,6 @@ from omni_serve.engines.vllm_compat.models import (
 )
 from omni_serve.errors import StartupError
 
-_CONVOLVED_SECONDS = 100
-"""How much of a clip the audio tower convolves at once. The published 500 make a tensor of 1.5 GB, to the same end."""
 _HUB_PREFIXES = {
     "thinker.model.audio_tower.": "thinker.audio_tower.",
     "thinker.model.visual.": "thinker.visual.",
@@ -96,7 +94,7 @@ class Qwen3Thinker(_Thinker, Qwen3OmniMoeThinkerForConditionalGeneration):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self.set_aux_hidden_state_layers((vllm_config.additional_config["hidden_layer"],))
-        self.audio_tower.conv_chunksize = min(self.audio_tower.conv_chunksize, _CONVOLVED_SECONDS)
+        self.audio_tower.conv_chunksize = vllm_config.additional_config["convolved_seconds"]
         max_tokens = vllm_config.scheduler_config.max_num_batched_tokens
         self.step_rows = torch.zeros(max_tokens, self.config.text_config.hidden_size)
 

@@ -1,7 +1,7 @@
 """The chat stage: runs a chat request through vLLM's own engine, and streams the reply's chunks back."""
 
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import msgspec
 
 from omni_serve.checkpoints import Checkpoint
 from omni_serve.engines.llm.network import WORKING_BYTES, Llm, read_template
-from omni_serve.errors import StartupError
+from omni_serve.errors import GenerationError, InvalidRequestError, StartupError
 from omni_serve.layers.weights import Weights
 from omni_serve.models.chat.adapter import SPOKEN_SAMPLING, ChatInput, context_length, text_config
 from omni_serve.pipeline.config import TextStage
@@ -50,6 +50,14 @@ def _detect_reasoning_parser(template: str) -> str:
     return "qwen3" if "enable_thinking" in template and "<think>" in template else ""
 
 
+async def warm_up_chat(llm: Llm, content: str | list[dict[str, Any]], **fields: Any) -> None:
+    """A model that cannot answer such a request can still serve others."""
+    body = {"model": "warm-up", "messages": [{"role": "user", "content": content}], "max_tokens": 2} | fields
+    with suppress(InvalidRequestError, GenerationError):
+        async for _ in llm.chat(body):
+            pass
+
+
 class Writer:
     """A `TextNetwork` for any chat model that vLLM implements."""
 
@@ -85,6 +93,8 @@ class Writer:
     async def warm_up(self, llm: Llm) -> None:
         for sampling in ({}, self.spoken_sampling):
             await llm.warm_up([1, 2, 3], **sampling)
+        # The first grammar, such as that of a request's tools, has the whole vocabulary indexed.
+        await warm_up_chat(llm, "Hi", response_format={"type": "json_object"})
 
     async def serve(self, llm: Llm, payload: Payload, onward: Send, reply: Send) -> None:
         async with aclosing(llm.chat(msgspec.json.decode(ChatInput.unpack(payload).body))) as chunks:

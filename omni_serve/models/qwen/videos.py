@@ -46,4 +46,7 @@ def with_videos_arranged(body: dict[str, Any]) -> dict[str, Any]:
         else message
         for message in body["messages"]
     ]
-    return body | {"messages": messages, "mm_processor_kwargs": {"fps": _FPS, "use_audio_in_video": interleaves}}
+    fields = {"messages": messages, "mm_processor_kwargs": {"fps": _FPS, "use_audio_in_video": interleaves}}
+    if interleaves:  # vLLM then takes the sound from the video's own file, which soundfile cannot open.
+        fields["media_io_kwargs"] = {"audio": {"audio_backend": "pyav"}}
+    return body | fields

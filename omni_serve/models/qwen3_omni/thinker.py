@@ -8,9 +8,10 @@ import msgspec
 import numpy as np
 
 from omni_serve.engines.llm.network import Llm
+from omni_serve.media.audio.clips import tone_data_url
 from omni_serve.models.chat.adapter import text_config
 from omni_serve.models.chat.handover import ThinkerReply, WantedRows
-from omni_serve.models.chat.writer import Send, Writer
+from omni_serve.models.chat.writer import Send, Writer, warm_up_chat
 from omni_serve.models.qwen.config import frame_budget
 from omni_serve.models.qwen.fields import MoreText
 from omni_serve.models.qwen.thinker import thinker_arguments, thinker_footprint
@@ -19,6 +20,15 @@ from omni_serve.models.qwen3_omni.fields import Handover, SpokenChatInput, Talke
 from omni_serve.pipeline.config import TextStage
 from omni_serve.pipeline.measurement import Footprint
 from omni_serve.pipeline.payload import Payload
+from omni_serve.tasks.transcription.adapter import TRANSCRIPTION_RATE
+
+_CONVOLVED_SECONDS = 8
+"""How much of a clip the audio tower convolves at once, in place of the published 500, which give the same result.
+
+cuDNN plans anew for each number of seconds while every reply waits, so `warm_up` runs them all.
+"""
+_AUDIO_GRAPH_TOKENS = [104, 208, 416, 832]
+"""The audio tower's layers run as a CUDA graph for up to 64 s of a step's clips."""
 
 
 class Thinker(Writer):
@@ -36,10 +46,17 @@ class Thinker(Writer):
         return (
             super().engine_arguments()
             | thinker_arguments("Qwen3OmniMoeThinkerForConditionalGeneration", "Qwen3Thinker", PATCH_SIDE)
-            | self._wanted.engine_arguments(hidden_layer=self._hidden_layer)
+            | self._wanted.engine_arguments(hidden_layer=self._hidden_layer, convolved_seconds=_CONVOLVED_SECONDS)
+            | {"encoder_graph_tokens": _AUDIO_GRAPH_TOKENS}
             # The template has a switch for thinking, but the checkpoint that has a talker never thinks.
             | {"reasoning_parser": self._stage.reasoning_parser or ""}
         )
+
+    async def warm_up(self, llm: Llm) -> None:
+        await super().warm_up(llm)
+        for seconds in range(1, _CONVOLVED_SECONDS + 1):
+            url = tone_data_url(seconds, TRANSCRIPTION_RATE)
+            await warm_up_chat(llm, [{"type": "audio_url", "audio_url": {"url": url}}])
 
     async def serve(self, llm: Llm, payload: Payload, onward: Send, reply: Send) -> None:
         if not SpokenChatInput.matches(payload):

@@ -33,7 +33,8 @@ from omni_serve.engines.llm.thinker import Qwen3Thinker as Thinker
 folder, shapes = sys.argv[1], json.load(sys.stdin)
 torch.tensor = functools.partial(torch.tensor, device="cpu")  # The audio tower works out a size with one.
 ModelRegistry.register_model("Qwen3OmniMoeThinkerForConditionalGeneration", Thinker)
-arguments = EngineArgs(folder, dtype="float32", enforce_eager=True, additional_config={"hidden_layer": 24})
+ours = {"hidden_layer": 24, "convolved_seconds": 8}
+arguments = EngineArgs(folder, dtype="float32", enforce_eager=True, additional_config=ours)
 with set_current_vllm_config(config := arguments.create_engine_config()):
     init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
     initialize_model_parallel()
