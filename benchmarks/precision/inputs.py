@@ -123,8 +123,8 @@ def _talker_params(fields: Any, payload: Payload) -> dict[str, Any]:
 
 
 def _with_voice(options: Any, voice: SpeechCapabilities) -> Any:
-    """Seeded, of a fixed length, and with a clip if the model clones."""
-    wanted: dict[str, Any] = {"seed": 0, "max_new_tokens": NUM_FRAMES}
+    """Seeded, of a fixed length, and with a clip if the model clones. A warm-up request may need to be longer."""
+    wanted: dict[str, Any] = {"seed": 0, "max_new_tokens": max(NUM_FRAMES, options.max_new_tokens or 0)}
     if voice.clips:
         wanted |= {"ref_audio": Clip(max(voice.clips.shortest, 2.0)).data_url(), "ref_text": "Here is my voice."}
     update = {name: value for name, value in wanted.items() if name in voice.fields}

@@ -29,7 +29,7 @@ def write_sana(data: Path, folder: Path, tensors: TensorWriter) -> None:
             "transformer": _build(diffusers.SanaTransformer2DModel, source / "transformer"),
             "vae": _build(diffusers.AutoencoderDC, source / "vae"),
         }
-    pipeline = diffusers.SanaPipeline(tokenizer=_qwen_tokenizer(data), scheduler=scheduler, **networks)
+    pipeline = diffusers.SanaPipeline(tokenizer=_gemma_tokenizer(data), scheduler=scheduler, **networks)
     _save(pipeline, folder, tensors, with_gemma)
 
 
@@ -103,7 +103,7 @@ def write_sana_video(data: Path, folder: Path, tensors: TensorWriter) -> None:
             "transformer": diffusers.SanaVideoTransformer3DModel(),
             "vae": diffusers.AutoencoderKLWan(),
         }
-    pipeline = diffusers.SanaVideoPipeline(tokenizer=_qwen_tokenizer(data), scheduler=scheduler, **networks)
+    pipeline = diffusers.SanaVideoPipeline(tokenizer=_gemma_tokenizer(data), scheduler=scheduler, **networks)
     _save(pipeline, folder, tensors, with_gemma)
 
 
@@ -154,6 +154,14 @@ def _build(network_class: Any, config_folder: Path) -> torch.nn.Module:
 
 def _qwen_tokenizer(data: Path) -> Any:
     return transformers.Qwen2Tokenizer.from_pretrained(data / files.QWEN_TOKENIZER)
+
+
+def _gemma_tokenizer(data: Path) -> Any:
+    """Qwen's, with a BOS token like Gemma's. Without one, the empty negative prompt would be all padding."""
+    tokenizer = _qwen_tokenizer(data)
+    tokenizer.bos_token = "<|im_start|>"
+    tokenizer.add_bos_token = True
+    return tokenizer
 
 
 def _save(pipeline: Any, folder: Path, tensors: TensorWriter, to_weight: ToWeight) -> None:
