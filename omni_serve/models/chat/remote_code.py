@@ -23,7 +23,11 @@ class QwenTokenizer:
     def __init__(self, folder: Path, chat_template: str) -> None:
         self._folder = folder
         try:
-            self._tokenizer = Qwen2Tokenizer.from_pretrained(folder, chat_template=chat_template)
+            # Unless told, transformers may suspect a large vocabulary of being Mistral's, and warn that its pattern is
+            # wrong. The answer is saved with the tokenizer, so vLLM's copy has it too.
+            self._tokenizer = Qwen2Tokenizer.from_pretrained(
+                folder, chat_template=chat_template, fix_mistral_regex=False
+            )
         except Exception as error:  # The library's errors have no narrower base class.
             raise StartupError(f"Cannot read the tokenizer in {folder}: {error}. Is the download complete?") from None
         for names_code in ("auto_map", "processor_class"):
