@@ -22,12 +22,18 @@ _ENVIRONMENT = {
     "TRITON_F32_DEFAULT": "ieee",  # The default, TF32, would give float32 attention the precision of float16.
     "VLLM_DEEP_GEMM_WARMUP": "skip",
 }
+_TEXT_ENVIRONMENT = {
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # Forking is unsafe with threads.
+    # The API process has held a request's media to our limits. vLLM's own are lower, and would refuse what passed.
+    "VLLM_MAX_AUDIO_CLIP_FILESIZE_MB": "1024",  # It measures the whole video, when it takes the sound from one.
+    "VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES": "0",  # No limit.
+}
 
 
 def import_engine(stage: VllmStage | TextStage) -> Callable[[Any, str, Emit], Engine]:
     """Import vLLM and return the stage's engine class. That takes seconds, but no GPU memory."""
     if isinstance(stage, TextStage):
-        _set_environment(stage, {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"})  # Forking is unsafe with threads.
+        _set_environment(stage, _TEXT_ENVIRONMENT)
         from omni_serve.engines.llm.engine import TextEngine
 
         return TextEngine

@@ -124,7 +124,7 @@ CONTRACT = {
     "vllm.AsyncEngineArgs": [
         "(served_model_name=, tensor_parallel_size=, seed=, reasoning_parser=, model_class_overrides=,"
         " limit_mm_per_prompt=, mm_processor_kwargs=, skip_mm_profiling=, mm_processor_cache_gb=, logits_processors=,"
-        " generation_config=)",
+        " generation_config=, media_io_kwargs=)",
         "create_engine_config()",
     ],
     "vllm.v1.engine.async_llm.AsyncLLM": [

@@ -15,7 +15,7 @@ from omni_serve.media.videos import Sound, encode_video
 from omni_serve.models.qwen.videos import video_limits
 from omni_serve.tasks.chat.adapter import SPOKEN_STYLE
 from tests.oracle.cases import Clip
-from tests.support import omni
+from tests.support import omni, realtime
 from tests.support.audio import decode
 from tests.support.diffusion import frames_of, photo
 from tests.support.server import Server
@@ -26,8 +26,8 @@ CLIP = Clip(2.3, 16_000).wav()
 PICTURE = Image.fromarray(np.random.RandomState(0).randint(0, 256, (96, 160, 3), np.uint8))
 
 
-def png():
-    PICTURE.save(buffer := io.BytesIO(), "png")
+def png(picture=PICTURE):
+    picture.save(buffer := io.BytesIO(), "png")
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
@@ -252,12 +252,44 @@ def test_videos_are_held_to_a_length_alone_and_together(server):
     assert "over 8 s of video" in refusal(watch(5, 4))["message"]
 
 
-def test_a_caller_cannot_set_how_media_is_processed(server):
-    def count_tokens(**fields):
-        body = {"messages": messages("image", PARTS), "max_tokens": 1} | fields
-        return server.http.post("/v1/chat/completions", json=body).json()["usage"]["prompt_tokens"]
+def count_tokens(server, *parts, **fields):
+    body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 1} | fields
+    return server.http.post("/v1/chat/completions", json=body).raise_for_status().json()["usage"]["prompt_tokens"]
 
-    assert count_tokens(mm_processor_kwargs={"min_pixels": 400 * 32 * 32}) == count_tokens()
+
+def test_a_caller_cannot_set_how_media_is_processed(server):
+    parts = PARTS["image"], PARTS["audio"]
+    fields = {
+        "mm_processor_kwargs": {"min_pixels": 400 * 32 * 32},
+        "media_io_kwargs": {"audio": {"audio_backend": "one that vLLM would refuse"}},
+    }
+    assert count_tokens(server, *parts, **fields) == count_tokens(server, *parts)
+
+
+def test_a_large_image_is_scaled_to_at_most_1280_positions(server):
+    large = {"type": "image_url", "image_url": {"url": png(PICTURE.resize((64 * 32, 32 * 32)))}}
+    assert count_tokens(server, large) - count_tokens(server, PARTS["image"]) == 50 * 25 - 5 * 3
+
+
+def test_a_videos_sound_is_heard_beside_a_silent_video(server):
+    frames = [np.asarray(photo(96, 64, n)) for n in range(10)]
+    silent = video_part(encode_video(frames, 5))
+    seconds = len(reduce_video(VIDEO, video_limits(1792 - 384, 13, 32)).sound) / 16_000
+    clip = {"type": "audio_url", "audio_url": {"url": Clip(seconds, 16_000).data_url()}}
+    assert count_tokens(server, PARTS["video"], silent) == count_tokens(server, silent, clip, silent)
+
+
+def test_a_live_call_hears_and_speaks(server):
+    with realtime.call(server, session=realtime.audio_input(turn_detection=None)) as client:
+        client.append((decode(Clip(1, 24_000).wav())[0] * 32767).astype(np.int16))
+        client.ask("input_audio_buffer.commit", "input_audio_buffer.committed")
+        client.send("response.create", response={"max_output_tokens": 3})
+        events = client.until("response.output_audio.delta")
+        client.send("response.cancel")
+        events += client.until("response.done")
+    assert np.frombuffer(realtime.audio_in(events), "<i2").std() > 100
+    assert realtime.of_type(events, "response.output_audio_transcript.delta")
+    server.wait_until_idle()
 
 
 def test_the_text_is_whole_when_the_audio_is_cut_short(server):
