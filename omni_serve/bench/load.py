@@ -15,7 +15,7 @@ import numpy as np
 from omni_serve.bench.listener import Listener
 from omni_serve.bench.target import SENTENCES, Target
 from omni_serve.bench.timeline import read_timeline
-from omni_serve.media.audio.formats import COMPRESSED_FORMATS
+from omni_serve.media.audio.formats import COMPRESSED_FORMATS, AudioFormat
 
 WARM_UP_SECONDS = 2.0
 """The load runs for this long before the measurement window opens."""
@@ -57,6 +57,7 @@ class RequestRecord:
 class _Arrivals:
     """When each piece of a reply came, and how many bytes there were by then."""
 
+    format: AudioFormat
     times: list[float] = field(default_factory=list)
     byte_counts: list[int] = field(default_factory=list)
 
@@ -134,7 +135,7 @@ class _LoadGenerator:
         return record.failure is None
 
     async def _read_reply(self, reply: aiohttp.ClientResponse, record: RequestRecord) -> None:
-        arrivals = _Arrivals()
+        arrivals = _Arrivals(self._target.format_of_reply(reply.headers))
         audio = bytearray()
         async for data in reply.content.iter_any():
             audio += data
@@ -151,7 +152,7 @@ class _LoadGenerator:
     def _simulate_playback(self, record: RequestRecord, arrivals: _Arrivals, audio: bytes) -> None:
         """Fills in `record` for a player that plays each piece as soon as it arrives, with no jitter buffer."""
         try:
-            timeline = read_timeline(audio, self._target.format, np.array(arrivals.byte_counts))
+            timeline = read_timeline(audio, arrivals.format, np.array(arrivals.byte_counts))
         except ValueError:
             record.failure = f"not {self._target.format.name}"
             return

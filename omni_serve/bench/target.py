@@ -1,6 +1,7 @@
 """The server under test."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import aiohttp
@@ -72,6 +73,11 @@ class Target:
     def body(self, text: str) -> dict[str, Any]:
         body = {"input": text, "response_format": self.format.name, "stream_format": "audio", "stream": True}
         return body | self.fields
+
+    def format_of_reply(self, headers: Mapping[str, str]) -> AudioFormat:
+        """A song is stereo and at its model's rate. A server that does not say is taken to send what was asked for."""
+        rate = int(headers.get("x-sample-rate", self.format.rate))
+        return replace(self.format, rate=rate, channels=int(headers.get("x-channels", self.format.channels)))
 
     def speak(self, text: str, **extra_fields: Any) -> bytes:
         """Sends one request, and returns the whole reply."""

@@ -45,6 +45,7 @@ def speech_response(manager: ModelManager, options: HttpOptions) -> ExchangeResp
             del request
             exchange.lease.release()
             exchange.reply_headers["x-sample-rate"] = str(start.format.rate)
+            exchange.reply_headers["x-channels"] = str(start.format.channels)
             if context.seed is not None:
                 exchange.reply_headers["x-seed"] = str(context.seed)
             await send(exchange, start.format, events)

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from omni_serve.bench import load
+from omni_serve.bench.target import Target, format_to_measure
 from tests.oracle import minimax_music3_cases as cases
 from tests.support.audio import decode
 from tests.support.server import eventually
@@ -109,8 +111,16 @@ def test_every_format_is_stereo(music3, name, rate, stream):
 @pytest.mark.parametrize("name", ["mulaw", "alaw"])
 def test_the_telephone_formats_are_stereo_at_their_own_rate(music3, name):
     reply = music3.post(SHORT | {"response_format": name})
-    assert reply.headers["x-sample-rate"] == "8000"
+    assert (reply.headers["x-sample-rate"], reply.headers["x-channels"]) == ("8000", "2")
     assert len(reply.content) == pytest.approx(2 * 8000 * 17 * 512 / 44_100, abs=2)
+
+
+@pytest.mark.parametrize("name", ["pcm", "wav", "mulaw", "flac"])
+def test_the_benchmark_counts_a_songs_true_seconds(music3, monkeypatch, name):
+    monkeypatch.setattr(load, "apply_load", lambda _, send, *rest: send(0.0))
+    target = Target(str(music3.http.base_url), None, SHORT, format_to_measure(name, SHORT))
+    (record,) = load.run_share(target, load.Load(clients=1), window=(0, np.inf), seed=0)
+    assert record.seconds_in_window == pytest.approx(17 * 512 / 44_100, abs=1 / 8000)
 
 
 def test_the_licence_and_the_capabilities_are_stated(music3):
