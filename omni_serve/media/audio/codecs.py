@@ -148,4 +148,5 @@ class Tempo:
                 frame = self._graph.pull()
             except (av.BlockingIOError, av.EOFError):
                 return np.frombuffer(output, np.int16).reshape(-1, *samples.shape[1:])
+            assert isinstance(frame, av.AudioFrame)
             output += memoryview(frame.planes[0])[: 2 * self._channels * frame.samples]

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from diffusers.pipelines.qwenimage.pipeline_qwenimage import calculate_shift
-from msgspec.structs import replace
+from msgspec import structs
 from PIL import Image
 
 from omni_serve.checkpoints import read_json
@@ -165,7 +165,7 @@ class QwenImageDenoiser(ImageDenoiser[QwenImageJob]):
         unguided = ImageInput(prompt="A red circle.", seed=0, width=1024, height=768)
         if self._is_edit:
             unguided = unguided.with_sources([np.zeros((64, 96, 3), np.uint8)])
-        return [[unguided], [replace(unguided, true_cfg_scale=4)]]
+        return [[unguided], [structs.replace(unguided, true_cfg_scale=4)]]
 
     def capture_graphs(self) -> None:
         if self._is_edit:  # Its sources alone make a pass long.

@@ -164,5 +164,8 @@ class SegmentRun:
 async def _convert(converter: EncoderStream, samples: Samples, last: bool) -> Samples:
     if not (len(samples) or last):
         return samples
-    answers = [answer.data async for answer in converter.encode(samples.tobytes(), last)]
-    return np.frombuffer(b"".join(answers), np.int16)
+    converter.send(samples.tobytes(), last)
+    pieces = []
+    while converter.busy:
+        pieces.append((await converter.answer()).data)
+    return np.frombuffer(b"".join(pieces), np.int16)
