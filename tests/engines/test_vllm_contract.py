@@ -177,9 +177,13 @@ CONTRACT = {
         "iter_mm_features(mm_features)",
     ],
     "vllm.model_executor.models.qwen2_5_omni_thinker.Qwen2_5OmniThinkerProcessingInfo": [
-        "get_mm_max_tokens_per_item(seq_len, mm_counts)"
+        "get_mm_max_tokens_per_item(seq_len, mm_counts)",
+        "get_feature_extractor()",
     ],
-    "vllm.model_executor.models.qwen2_5_omni_thinker.Qwen2_5OmniThinkerMultiModalProcessor": ["(info)"],
+    "vllm.model_executor.models.qwen2_5_omni_thinker.Qwen2_5OmniThinkerMultiModalProcessor": [
+        "(info)",
+        "_get_hf_mm_inputs(mm_items, hf_kwargs)",
+    ],
     "vllm.model_executor.models.qwen2_5_omni_thinker.Qwen2_5OmniThinkerDummyInputsBuilder": ["get_dummy_text"],
     "vllm.multimodal.MULTIMODAL_REGISTRY": ["register_processor(processor, info=, dummy_inputs=)"],
     "vllm.model_executor.models.minicpmo.MiniCPMO4_5": [

@@ -60,6 +60,20 @@ class Qwen25Info(_LongClips, Qwen2_5OmniThinkerProcessingInfo):
     pass
 
 
+class Qwen25Processor(Qwen2_5OmniThinkerMultiModalProcessor):
+    def _get_hf_mm_inputs(self, mm_items: Any, hf_kwargs: Mapping[str, object]) -> Any:
+        """transformers pads every clip to 300 s before its spectrogram. A second or two give the same features."""
+        inputs = super()._get_hf_mm_inputs(mm_items, hf_kwargs)
+        if not (clips := inputs.hf_data.get("audio")):
+            return inputs
+        extractor = self.info.get_feature_extractor()
+        padded = (max(map(len, clips)) // extractor.sampling_rate + 2) * extractor.sampling_rate
+        if padded >= extractor.n_samples:
+            return inputs
+        audio_kwargs = {**inputs.hf_kwargs.get("audio_kwargs", {}), "max_length": padded}
+        return inputs._replace(hf_kwargs={**inputs.hf_kwargs, "audio_kwargs": audio_kwargs})
+
+
 class _Thinker:
     """What both add to vLLM's class, which comes after this among their bases."""
 
@@ -117,7 +131,7 @@ class Qwen3Thinker(_Thinker, Qwen3OmniMoeThinkerForConditionalGeneration):
 
 
 @MULTIMODAL_REGISTRY.register_processor(
-    Qwen2_5OmniThinkerMultiModalProcessor, info=Qwen25Info, dummy_inputs=Qwen2_5OmniThinkerDummyInputsBuilder
+    Qwen25Processor, info=Qwen25Info, dummy_inputs=Qwen2_5OmniThinkerDummyInputsBuilder
 )
 class Qwen25Thinker(_Thinker, Qwen2_5OmniThinkerForConditionalGeneration):
     """Its rows are the final hidden states, already projected to the talker's `row_size`, which is far narrower."""
