@@ -28,11 +28,11 @@ class ImageError(Exception):
     """The message completes a sentence that begins with the field's name."""
 
 
-def count_pixels(data: bytes) -> int | None:
-    """From the header alone, without decoding. None if `data` is not an image."""
+def image_size(data: bytes) -> tuple[int, int] | None:
+    """The width and height, from the header alone, without decoding. None if `data` is not an image."""
     try:
         with _open(data) as image:
-            return image.width * image.height
+            return image.size
     except (OSError, ValueError):
         return None
 
@@ -45,7 +45,7 @@ def is_heic(data: bytes) -> bool:
 def decode_image(data: bytes) -> Pixels:
     """Upright by its EXIF tag, in sRGB by its colour profile, and on white where it is transparent.
 
-    Of an animation, it is the first frame. Check `count_pixels` first.
+    Of an animation, it is the first frame. Check `image_size` first.
     """
     from PIL import Image
 

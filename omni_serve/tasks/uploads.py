@@ -1,6 +1,7 @@
 """Decodes the JSON and the media that callers send, outside the API process and within a budget."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
@@ -17,9 +18,9 @@ from omni_serve.media.images import (
     ImageError,
     Pixels,
     convert_to_jpeg,
-    count_pixels,
     decode_image,
     decode_mask,
+    image_size,
     is_heic,
 )
 from omni_serve.media.video_clips import VideoClip, VideoLimits, reduce_video
@@ -60,10 +61,14 @@ class Uploads:
         media = await read_media(url, param, self._settings)
         return with_header(media.data, param, media.media_type, media.name)
 
-    async def read_image(self, image: str | bytes, param: str) -> tuple[bytes, int]:
+    async def read_image(self, image: str | bytes, param: str, max_aspect_ratio: float) -> tuple[bytes, int]:
         """From a URL or a file's bytes to a file that plain Pillow reads, and its number of pixels."""
-        data, pixels = await self._checked_image(image, param)
-        return (await self._run_decoder(convert_to_jpeg, data, param) if is_heic(data) else data), pixels
+        data, size = await self._checked_image(image, param)
+        if max(size) > max_aspect_ratio * min(size):
+            raise InvalidRequestError(
+                param, f"`{param}` has one side over {max_aspect_ratio} times the other. Crop it."
+            )
+        return (await self._run_decoder(convert_to_jpeg, data, param) if is_heic(data) else data), math.prod(size)
 
     async def decode_image(self, image: str | bytes, param: str) -> Pixels:
         data, _ = await self._checked_image(image, param)
@@ -73,14 +78,14 @@ class Uploads:
         data, _ = await self._checked_image(image, param)
         return await self._run_decoder(decode_mask, data, param)
 
-    async def _checked_image(self, image: str | bytes, param: str) -> tuple[bytes, int]:
+    async def _checked_image(self, image: str | bytes, param: str) -> tuple[bytes, tuple[int, int]]:
         data = image if isinstance(image, bytes) else (await read_media(image, param, self._settings)).data
-        pixels = await self.processes.run(count_pixels, data)
-        if pixels is None:
+        size = await self.processes.run(image_size, data)
+        if size is None:
             raise InvalidRequestError(param, f"`{param}` is not an image. Send PNG, JPEG, WebP or GIF.")
-        if pixels > MAX_IMAGE_PIXELS:
+        if math.prod(size) > MAX_IMAGE_PIXELS:
             raise InvalidRequestError(param, f"`{param}` has over {MAX_IMAGE_PIXELS:,} pixels. Scale it down.")
-        return data, pixels
+        return data, size
 
     async def _run_decoder(self, decode: Callable[[bytes], T], data: bytes, param: str) -> T:
         try:

@@ -9,7 +9,7 @@ import pillow_heif
 import pytest
 from PIL import Image, ImageCms
 
-from omni_serve.media.images import ImageError, convert_to_jpeg, count_pixels, decode_image, decode_mask, encode_image
+from omni_serve.media.images import ImageError, convert_to_jpeg, decode_image, decode_mask, encode_image, image_size
 from tests.support.diffusion import difference, photo, saved
 
 PHOTO = photo(48, 32)
@@ -69,7 +69,7 @@ def test_a_phones_heic_is_turned_once_and_a_damaged_one_is_refused():
     pillow_heif.register_heif_opener()
     upright = photo(96, 64)
     file = saved(upright.transpose(TURNS[6]), "heif", exif=exif.tobytes(), quality=-1, chroma=444)
-    assert count_pixels(file) == 96 * 64
+    assert image_size(file) == (96, 64)
     assert difference(decode_image(file), np.asarray(upright)) <= 2
     converted = Image.open(io.BytesIO(convert_to_jpeg(file)))
     assert (converted.format, converted.size) == ("JPEG", upright.size)

@@ -69,7 +69,7 @@ async def _read_part(call: Call, transcriber: Transcriber, item: NewItem, part: 
 async def _read_image(call: Call, url: str, param: str) -> str:
     if not (call.chat and call.chat.adapter.sees):
         raise InvalidRequestError(param, f"`{param}` is an image, and this model cannot see.", "unsupported_parameter")
-    data, _ = await call.manager.uploads.read_image(url, param)
+    data, _ = await call.manager.uploads.read_image(url, param, call.chat.adapter.max_aspect_ratio)
     if len(data) > MAX_IMAGE_BYTES:
         raise InvalidRequestError(param, f"`{param}` is over {MAX_IMAGE_BYTES >> 20} MiB.", "body_too_large", 413)
     return "data:image/png;base64," + pybase64.b64encode_as_string(data)

@@ -50,6 +50,8 @@ class _Controls(BaseModel):
 class MiniCpmAdapter(ClipVoiceAdapter):
     name = "MiniCPM-o"
     sees = True
+    max_aspect_ratio = 20
+    """The resampler keeps a table of positions for the widest and the tallest slice that it has seen."""
     spoken_style = ""
     """OpenBMB's system prompt is the voice's, which every spoken reply gets."""
     speech_fields = ClipVoiceAdapter.speech_fields | {"max_new_tokens"}

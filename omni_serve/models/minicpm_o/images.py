@@ -8,9 +8,6 @@ from PIL import Image
 
 from omni_serve.models.minicpm_o.config import ImageConfig
 
-MAX_ASPECT_RATIO = 20
-"""The resampler keeps a table of positions for the widest and the tallest slice that it has seen."""
-
 
 def slice_grid(size: tuple[int, int], config: ImageConfig) -> tuple[int, int]:
     """The columns and rows whose cells are nearest to squares of the tower's size. (0, 0) if the overview is enough."""
@@ -36,8 +33,6 @@ def _tower_size(width: int, height: int, config: ImageConfig) -> tuple[int, int]
 
 def image_patches(image: Image.Image, config: ImageConfig) -> tuple[torch.Tensor, torch.Tensor]:
     """All patches side by side, as [3, patch, patches * patch], and each slice's height and width in patches."""
-    if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
-        raise ValueError(f"One side of an image may be at most {MAX_ASPECT_RATIO} times as long as the other.")
     image = image.convert("RGB")
     slices = [np.array(image.resize(_tower_size(*image.size, config), Image.Resampling.BICUBIC))]
     columns, rows = slice_grid(image.size, config)

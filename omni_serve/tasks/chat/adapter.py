@@ -26,6 +26,8 @@ class ChatAdapter(ABC):
     hears = False
     """Whether it takes audio itself. If not, clips are transcribed for it."""
     sees = False
+    max_aspect_ratio = 200
+    """How many times as long as the other one side of an image may be. Qwen's processors refuse more than this."""
     video: VideoLimits | None = None
     """Set if it watches videos. A `video_url` part then also has its `sound`: an `input_audio` part, or None."""
     max_context = 8192

@@ -139,7 +139,7 @@ class History:
     async def _image(self, url: str, param: str, left: _MediaLeft) -> dict[str, Any]:
         if not self._adapter.sees:
             raise InvalidRequestError(param, f"`{param}` is an image_url, and this model cannot see.")
-        data, pixels = await self._uploads.read_image(url, param)
+        data, pixels = await self._uploads.read_image(url, param, self._adapter.max_aspect_ratio)
         left.size -= len(data)
         left.pixels -= pixels
         self._check(left, param)

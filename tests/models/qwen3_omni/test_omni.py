@@ -271,6 +271,16 @@ def test_a_large_image_is_scaled_to_at_most_1280_positions(server):
     assert count_tokens(server, large) - count_tokens(server, PARTS["image"]) == 50 * 25 - 5 * 3
 
 
+def test_an_image_may_be_200_times_as_long_as_it_is_wide(server):
+    def strip(width):
+        return {"type": "image_url", "image_url": {"url": png(PICTURE.resize((width, 2)))}}
+
+    assert count_tokens(server, strip(400))
+    body = {"messages": [{"role": "user", "content": [strip(401)]}]}
+    message = refusal(server.http.post("/v1/chat/completions", json=body))["message"]
+    assert message == "`messages[0].content[0]` has one side over 200 times the other. Crop it."
+
+
 def test_a_videos_sound_is_heard_beside_a_silent_video(server):
     frames = [np.asarray(photo(96, 64, n)) for n in range(10)]
     silent = video_part(encode_video(frames, 5))
