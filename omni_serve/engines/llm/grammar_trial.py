@@ -32,6 +32,8 @@ MASK_SECONDS = 2
 VOCABULARY_UNIT = 50_000
 """Compiling and masking visit every token, so a vocabulary of N times this size gets N times as long for them."""
 TRIAL_TOKENS = 64
+_MAX_WALKS = 4
+"""A walk may reach the grammar's end by chance, before its masks have grown costly. Then another is tried."""
 MAX_BYTES = 2**30
 _MAX_TRIALS = 4
 _GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools")
@@ -85,16 +87,21 @@ class GrammarTrial:
         if constraint is None:
             return
         scale = max(1, round(xgrammar.vocab_size / VOCABULARY_UNIT))
-        budget.allow(scale * COMPILE_SECONDS, f"{scale * COMPILE_SECONDS} s to compile")
+        compile_limit = scale * COMPILE_SECONDS, f"{scale * COMPILE_SECONDS} s to compile"
+        budget.allow(*compile_limit)
         name = chosen_backend(constraint)
         backend = xgrammar if name == "xgrammar" else self._create_backend(name)
-        try:
-            grammar = backend.compile_grammar(*get_structured_output_key(constraint))
-        except Exception as error:  # Each back end has exceptions of its own.
-            param = next(name for name in _GRAMMAR_FIELDS if fields.get(name))
-            raise InvalidRequestError(param, f"The grammar of `{param}` does not compile: {error!s:.500}") from None
-        budget.allow(scale * MASK_SECONDS, f"{scale * MASK_SECONDS} s to follow for {TRIAL_TOKENS} tokens")
-        _walk(grammar, backend.vocab_size)
+        for _ in range(_MAX_WALKS):
+            try:
+                grammar = backend.compile_grammar(*get_structured_output_key(constraint))
+            except Exception as error:  # Each back end has exceptions of its own.
+                param = next(name for name in _GRAMMAR_FIELDS if fields.get(name))
+                message = f"The grammar of `{param}` does not compile: {error!s:.500}"
+                raise InvalidRequestError(param, message) from None
+            budget.allow(scale * MASK_SECONDS, f"{scale * MASK_SECONDS} s to follow for {TRIAL_TOKENS} tokens")
+            if _walk(grammar, backend.vocab_size):
+                return
+            budget.allow(*compile_limit)
 
     def _parse(self, fields: dict[str, Any], parser_class: Any) -> Any:
         """The `structured_outputs` that vLLM would give its engine, or None."""
@@ -108,12 +115,13 @@ class GrammarTrial:
         return params.structured_outputs
 
 
-def _walk(grammar: Any, vocab_size: int) -> None:
-    """Takes random tokens that the grammar allows, until it ends or TRIAL_TOKENS are taken."""
+def _walk(grammar: Any, vocab_size: int) -> bool:
+    """Takes random tokens that the grammar allows. Returns whether it took TRIAL_TOKENS before the grammar ended."""
     random = np.random.default_rng()
     bitmask = allocate_token_bitmask(1, vocab_size)
     for _ in range(TRIAL_TOKENS):
         grammar.fill_bitmask(bitmask, 0)
         allowed = np.flatnonzero(np.unpackbits(bitmask.numpy().view(np.uint8), count=vocab_size, bitorder="little"))
         if not len(allowed) or not grammar.accept_tokens("", [int(random.choice(allowed))]) or grammar.is_terminated():
-            return
+            return False
+    return True
