@@ -70,6 +70,7 @@ def test_a_small_file_of_very_many_samples_is_refused_by_its_header():
 class Perceiver:
     hears = True
     sees = True
+    max_aspect_ratio = 200
     video = None
     max_audio_seconds = 10
 

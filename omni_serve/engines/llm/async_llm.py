@@ -15,7 +15,7 @@ from omni_serve.engines.llm.errors import from_body, from_exception
 from omni_serve.engines.llm.grammar_trial import GrammarTrial
 from omni_serve.engines.llm.network import PREFILL_GRAPH_TOKENS, Decoded, read_template
 from omni_serve.engines.llm.stats import StatLogger
-from omni_serve.engines.vllm_compat.arguments import common_arguments
+from omni_serve.engines.vllm_compat.arguments import common_arguments, max_num_batched_tokens
 from omni_serve.engines.vllm_compat.serving import (
     AsyncEngineArgs,
     AsyncLLM,
@@ -39,6 +39,11 @@ _WARM_UP_TOKENS = 32
 """Enough steps for a batch's last sequence to join before its first ends."""
 
 
+def prefill_lengths(shortest: int, longest: int) -> list[int]:
+    """vLLM's experts choose their tiles by a step's size, and Triton compiles apart for an odd size and a round one."""
+    return [size - odd for size in batch_sizes(longest) for odd in (1, 0) if size - odd >= shortest]
+
+
 class StockLlm:
     """Implements `Llm`, which documents its methods."""
 
@@ -55,7 +60,9 @@ class StockLlm:
         self._reasoning_parser = arguments.get("reasoning_parser", "")
         cudagraph_config: dict[str, Any] = {"cudagraph_mode": "FULL_DECODE_ONLY"}
         text_only = arguments.pop("text_only", False)
+        self._longest_graph_prefill = 0
         if arguments.pop("prefill_graphs", text_only):
+            self._longest_graph_prefill = PREFILL_GRAPH_TOKENS
             sizes = batch_sizes(PREFILL_GRAPH_TOKENS)
             cudagraph_config = {"cudagraph_mode": "FULL", "prefill_cudagraph_capture_token_sizes": sizes}
         if budgets := arguments.pop("encoder_graph_tokens", None):
@@ -140,6 +147,14 @@ class StockLlm:
         rendered = await self._render(prompt, audio)
         for size in sorted({min(size, StageContext.of(self._stage).max_concurrency) for size in _WARM_UP_BATCHES}):
             parameters = SamplingParams(n=size, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **settings)
+            async for _ in self.engine.generate(rendered, parameters, uuid.uuid4().hex):
+                pass
+
+    async def warm_up_prefills(self) -> None:
+        longest = min(max_num_batched_tokens(self._stage), self.engine.model_config.max_model_len - 1)
+        parameters = SamplingParams(max_tokens=1, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+        for index, length in enumerate(prefill_lengths(self._longest_graph_prefill + 1, longest)):
+            rendered = await self._render([index] * length, None)  # Unlike the others, so that none of it is cached.
             async for _ in self.engine.generate(rendered, parameters, uuid.uuid4().hex):
                 pass
 

@@ -53,6 +53,9 @@ class Llm(Protocol):
     async def warm_up(self, prompt: list[int], audio: NDArray[np.float32] | None = None, **sampling: Any) -> None:
         """Run a batch of each size that has kernels of its own. `sampling` overrides the checkpoint's settings."""
 
+    async def warm_up_prefills(self) -> None:
+        """Run prompts of the lengths that have kernels of their own, of those that no CUDA graph has covered."""
+
     async def ask_worker(self, method: str, *arguments: object) -> Any:
         """Call a method of the network's `worker_extension_cls` in vLLM's first worker, and return its result."""
 

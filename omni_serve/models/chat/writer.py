@@ -93,6 +93,7 @@ class Writer:
     async def warm_up(self, llm: Llm) -> None:
         for sampling in ({}, self.spoken_sampling):
             await llm.warm_up([1, 2, 3], **sampling)
+        await llm.warm_up_prefills()
         # The first grammar, such as that of a request's tools, has the whole vocabulary indexed.
         await warm_up_chat(llm, "Hi", response_format={"type": "json_object"})
 
