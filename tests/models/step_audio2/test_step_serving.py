@@ -111,7 +111,8 @@ def test_a_stored_voice_speaks_in_chat_and_in_a_call(server, oracle):
     assert [voice["id"] for voice in listed] == ["default", "female", "mine"]
     assert_whole_is_official(oracle, "audio", speak(server, "audio", {"voice": "mine"}))
 
-    session = {"type": "realtime", "max_output_tokens": 20, "audio": {"output": {"voice": "mine"}}}
+    # A call's reply is sampled, and only two in five of its tokens are codes. A short one could have none.
+    session = {"type": "realtime", "max_output_tokens": 60, "audio": {"output": {"voice": "mine"}}}
     session["audio"]["input"] = {"turn_detection": None}
     with realtime.call(server, session=session) as client:
         for _ in range(2):
