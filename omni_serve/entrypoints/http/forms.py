@@ -13,13 +13,14 @@ from omni_serve.entrypoints.http.options import MOST_BODY_BYTES
 from omni_serve.errors import InvalidRequestError
 from omni_serve.media.audio.decoding import AudioFile
 from omni_serve.media.audio.headerless import HEAD_BYTES, raw_format, with_header
-from omni_serve.tasks.image.request import MAX_SOURCES
+from omni_serve.tasks.image.request import MAX_SOURCES, SOURCE_FIELDS
 from omni_serve.tasks.temporary_files import reporting_a_full_disk, shared_path
 
 MAX_FILES = 4
 MAX_FIELDS = 64
 MAX_FIELD_BYTES = 2**20
 """For every part but the audio, whether it is sent as text or as a file."""
+_MAX_NESTING = 4
 _PIECE_BYTES = 2**15
 """Parsed in one turn of the event loop. The parser goes byte by byte through data that resembles its boundary."""
 
@@ -61,21 +62,43 @@ async def open_form(
 
 
 async def read_image_form(exchange: Exchange) -> dict[str, Any]:
-    """Files are bytes. `image` is a list, with or without the [], and so is `url`. JSON is taken too."""
-    if _is_json(exchange):
+    """The fields as JSON would give them, with files as bytes. A body that is not a form is read as JSON.
+
+    `image`, `images` and `url` together are the list `image`, with or without the [].
+    """
+    if not is_form(exchange.headers):
         return await exchange.read_json()
     form = await _parse(exchange, MAX_SOURCES + 1)
     fields: dict[str, Any] = {}
     try:
         for name, part in form.multi_items():
-            value = part if isinstance(part, str) else await part.read()
-            if name.removesuffix("[]") in ("image", "url"):
+            content = part if isinstance(part, str) else await part.read()
+            field, is_item, value = _unflatten(name, content)
+            if not content:  # A browser sends a file input that was left empty as a file without a name.
+                if not isinstance(part, str) and part.filename:
+                    raise InvalidRequestError(field, f"`{field}` is an empty file.")
+            elif field in SOURCE_FIELDS:
                 fields.setdefault("image", []).append(value)
-            elif value:
-                fields[name] = value
+            elif field not in fields:
+                fields[field] = [value] if is_item else value
+            elif is_item and isinstance(fields[field], list):
+                fields[field].append(value)
+            elif isinstance(value, dict) and isinstance(fields[field], dict):
+                fields[field] |= value
+            else:
+                raise InvalidRequestError(field, f"The form has `{field}` more than once.")
     finally:
         await form.close()
     return fields
+
+
+def _unflatten(name: str, value: Any) -> tuple[str, bool, Any]:
+    """A part's field, whether it is an item of a list, and its value. OpenAI's SDK sends `{"a": {"b": 1}}` as a[b]."""
+    field, *keys = name.replace("]", "").split("[", _MAX_NESTING)
+    is_item = bool(keys) and (not keys[0] or keys[0].isdigit())
+    for key in reversed(keys[1:] if is_item else keys):
+        value = {key: value}
+    return field, is_item, value
 
 
 def _is_json(exchange: Exchange) -> bool:

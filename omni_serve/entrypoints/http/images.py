@@ -25,10 +25,7 @@ def image_routes(manager: ModelManager, options: HttpOptions) -> APIRouter:
     router = APIRouter()
 
     async def draw(is_edit: bool, exchange: Exchange) -> None:
-        if is_edit:
-            request: ImageRequest = validate(ImageEditRequest, await read_image_form(exchange))
-        else:
-            request = validate(ImageRequest, await exchange.read_json())
+        request = validate(ImageEditRequest if is_edit else ImageRequest, await read_image_form(exchange))
         handler = manager.image_handler(exchange.context, request)
         exchange.error_event = "error"
         async with aclosing(handler.draw(exchange.context, request)) as events:

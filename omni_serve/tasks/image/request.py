@@ -18,6 +18,8 @@ Prompt = Annotated[str, Field(max_length=32_000)]
 Scale = Annotated[float, Field(ge=0, le=100)]
 
 _SIZE = re.compile(r"\s*(\d{1,5})\s*[x\N{MULTIPLICATION SIGN}*]\s*(\d{1,5})\s*", re.ASCII)
+SOURCE_FIELDS = ("image", "images", "url")
+FIRST_FRAME_FIELDS = ("input_reference", "image_reference")
 _HINTS = ("quality", "style", "moderation", "input_fidelity", "complexity")
 """OpenAI's clients send these whatever the model, so they are ignored, and not refused."""
 
@@ -43,6 +45,8 @@ class DiffusionRequest(BaseModel):
     not_offered: ClassVar[tuple[str, ...]] = (
         "mask_image", "reference_image", "strength", "lora", "layers", "flow_shift", "system_prompt", "bot_task",
     )  # fmt: skip
+    misplaced: ClassVar[dict[str, str]] = {}
+    """The fields in which other routes take a picture, each with what to do instead."""
 
     prompt: Prompt
     model: Annotated[str, Field(max_length=1024)] | None = None
@@ -60,14 +64,18 @@ class DiffusionRequest(BaseModel):
         if not isinstance(body, dict):
             return body
         given = {key: value for key, value in body.items() if value is not None}
-        if "extra_params[raw]" in given:  # As OpenAI's SDK puts an object in a form.
-            given["extra_params"] = {"raw": given.pop("extra_params[raw]")}
         for key in cls.not_offered:
             if given.get(key):
                 raise InvalidRequestError(key, f"No model here offers `{key}`. Leave it out.", "unsupported_parameter")
+        for key, advice in cls.misplaced.items():
+            if given.get(key):
+                raise InvalidRequestError(key, f"`{key}` is not taken here. {advice}", "unsupported_parameter")
+        for spellings in (SOURCE_FIELDS, FIRST_FRAME_FIELDS):
+            if len(used := [key for key in spellings if key in given]) > 1 and any(map(given.get, used)):
+                raise InvalidRequestError(used[0], f"Give either `{used[0]}` or `{used[1]}`.")
         if "width" not in given and "height" not in given:
             return given
-        if "width" not in given or "height" not in given or "size" in given:
+        if "width" not in given or "height" not in given or given.get("size", "auto") != "auto":
             raise InvalidRequestError("size", "Give either `size`, or both `width` and `height`.")
         return given | {"size": f"{given['width']}x{given['height']}"}
 
@@ -108,6 +116,10 @@ class DiffusionRequest(BaseModel):
 
 
 class ImageRequest(DiffusionRequest):
+    misplaced: ClassVar = dict.fromkeys(
+        (*SOURCE_FIELDS, "mask", *FIRST_FRAME_FIELDS), "To edit a picture, send it to /v1/images/edits as `image`."
+    )
+
     n: Annotated[int, Field(ge=1, le=MAX_IMAGES)] = 1
     output_format: ImageFormat = "png"
     output_compression: Annotated[int, Field(ge=0, le=100)] = 100
@@ -115,16 +127,6 @@ class ImageRequest(DiffusionRequest):
     response_format: Literal["b64_json", "url"] = "b64_json"
     stream: bool = False
     partial_images: Annotated[int, Field(ge=0, le=3)] = 0
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_pictures_outside_an_edit(cls, body: Any) -> Any:
-        if isinstance(body, dict) and "image" not in cls.model_fields:
-            for key in ("image", "images", "mask"):
-                if body.get(key):
-                    message = f"`{key}` is for an edit. Send it to /v1/images/edits."
-                    raise InvalidRequestError(key, message, "unsupported_parameter")
-        return body
 
     @field_validator("output_format", mode="before")
     @classmethod
@@ -139,10 +141,11 @@ class ImageRequest(DiffusionRequest):
 
 class ImageEditRequest(ImageRequest):
     model_dependent: ClassVar = (*DiffusionRequest.model_dependent, "mask")
+    misplaced: ClassVar = dict.fromkeys(FIRST_FRAME_FIELDS, "Send the pictures to edit as `image`.")
 
     image: Annotated[
         list[str | bytes],
-        Field(min_length=1, max_length=MAX_SOURCES, validation_alias=AliasChoices("image", "images", "url")),
+        Field(min_length=1, max_length=MAX_SOURCES, validation_alias=AliasChoices(*SOURCE_FIELDS)),
     ]
     """The pictures to edit: files, or URLs."""
     mask: str | bytes | None = None
@@ -167,4 +170,6 @@ def unwrap_image_url(image: Any) -> Any:
             return url
         case dict():
             raise ValueError('it must be {"image_url": URL}; there are no stored files for a `file_id` to name')
-    return image
+        case str() | bytes() | None:
+            return image
+    raise ValueError('it must be one file, a URL or {"image_url": URL}')

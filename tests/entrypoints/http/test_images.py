@@ -120,6 +120,14 @@ def test_formats_and_open_webuis_request(image_server):
     assert pixels_of(reply.json()["data"][0]["b64_json"]).shape == (512, 512, 3)
 
 
+def test_a_form_and_json_without_its_header_give_the_same_picture(image_server):
+    fields = QUICK | {"size": "auto", "width": 64, "height": 64}
+    parts = [(key, (None, str(value))) for key, value in fields.items()] + [("image", ("", b""))]
+    for body in ({"files": parts}, {"content": json.dumps(fields)}):
+        (image,) = image_server.http.post(GENERATIONS, **body).json()["data"]
+        assert difference(pixels_of(image["b64_json"]), expected(image_server, QUICK)) <= MOST_DIFFERENCE
+
+
 def test_an_edit_goes_to_the_model_that_edits_and_is_its_pipelines(image_server):
     upright = photo(300, 200)
     exif = Image.Exif()
@@ -168,6 +176,8 @@ def test_the_transparent_part_of_a_mask_is_what_the_denoiser_changes(image_serve
         ({"width": 64, "height": 64}, "size"),
         ({"size": None, "width": 100, "height": 100}, "size"),
         ({"image": "data:image/png;base64,AAAA"}, "image"),
+        ({"url": "data:image/png;base64,AAAA"}, "url"),
+        ({"input_reference": "data:image/png;base64,AAAA"}, "input_reference"),
         ({"mask": "data:image/png;base64,AAAA"}, "mask"),
         ({"n": 11}, "n"),
         ({"guidance_scale": 3}, "guidance_scale"),
@@ -202,7 +212,15 @@ def test_bad_edits_are_refused_by_name(image_server):
     assert "`mask` has no transparent pixel" in refused(good, mask=("m.png", good))[1]
     assert "`mask` must have the width" in refused(good, mask=("m.png", saved(Image.new("RGBA", (64, 80)))))[1]
     assert refused(good, mask=("m.png", b"text"))[0] == "mask"
+    assert refused(good, mask=("m.png", b"")) == ("mask", "`mask` is an empty file.")
     assert refused(good, model="sana")[0] == "model"
+    url = "data:image/png;base64," + base64.b64encode(good).decode()
+    assert "no transparent pixel" in refused(good, extra_body={"mask": {"image_url": url}})[1]
+    assert "has 3 pictures" in refused(good, extra_body={"images": [{"image_url": url}] * 2})[1]
+    assert refused(good, extra_body={"lora": {"path": "a", "scale": 1}})[0] == "lora"
+    assert refused(good, extra_body={"extra_params": {"eta": 1, "raw": True}})[0] == "extra_params"
+    both = {"prompt": "Go", "image": url, "url": url}
+    assert refusal(image_server.http.post(EDITS, json=both))["message"] == "Give either `image` or `url`."
     assert refusal(image_server.http.post(EDITS, json={"prompt": "Go"}))["param"] == "image"
     body = {"prompt": "Go", "images": [{"image_url": "data:image/png;base64," + base64.b64encode(b"text").decode()}]}
     assert "not an image" in refusal(image_server.http.post(EDITS, json=body))["message"]

@@ -118,6 +118,29 @@ def test_what_cannot_be_made_is_refused_before_a_job_exists(image_server, fields
     assert (error["param"].split(".")[0], param in error["message"]) == (param, True)
 
 
+def test_a_form_loses_no_first_frame(image_server):
+    """A frame that is too wide shows that it was read, and makes no job."""
+    wide = saved(photo(400, 100))
+    reference = {"image_url": "data:image/png;base64," + base64.b64encode(wide).decode()}
+
+    def refused(**fields):
+        with pytest.raises(openai.BadRequestError) as raised:
+            image_server.sdk.videos.create(prompt="A fox", **fields)
+        return raised.value.body["message"]
+
+    assert "Crop it" in refused(extra_body={"image_reference": reference})
+    assert "Crop it" in refused(extra_body={"image_reference": [reference]})
+    assert "must be one file" in refused(extra_body={"image_reference": [reference] * 2})
+    assert "no stored files" in refused(extra_body={"image_reference": {"file_id": "a"}})
+    assert "offers `video_reference`" in refused(extra_body={"video_reference": {"video_url": "a"}})
+    assert "empty file" in refused(input_reference=("a.png", b""))
+    assert "Give either" in refused(input_reference=("a.png", wide), extra_body={"image_reference": reference})
+    twice = image_server.http.post("/v1/videos", data={"prompt": "A"}, files=[("input_reference", ("a.png", wide))] * 2)
+    assert "more than once" in refusal(twice)["message"]
+    untyped = image_server.http.post("/v1/videos", content=json.dumps({"prompt": "A", "input_reference": reference}))
+    assert "Crop it" in refusal(untyped)["message"]
+
+
 def test_kept_videos_are_bounded_and_a_refused_job_is_not_kept():
     async def make(context, video_input):
         if video_input.seed == 9:
