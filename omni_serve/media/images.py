@@ -12,6 +12,7 @@ from omni_serve.media.png import encode_png
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
 
 Pixels = NDArray[np.uint8]
 """[height, width, 3], in sRGB."""
@@ -22,6 +23,10 @@ _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"mif1", b"msf1")
 _MAX_DECODED_PIXELS = 4096 * 4096
 """A larger image is scaled down to about this as it is read. No model takes in a tenth of it."""
 _CONVERSION_QUALITY = 95
+_MAX_PNG_METADATA_BYTES = 2**24
+"""Of one compressed chunk. An editor's history or a colour profile can exceed Pillow's own limit of 1 MiB."""
+_DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError)
+"""Each of Pillow's decoders has its own."""
 
 
 class ImageError(Exception):
@@ -33,7 +38,7 @@ def image_size(data: bytes) -> tuple[int, int] | None:
     try:
         with _open(data) as image:
             return image.size
-    except (OSError, ValueError):
+    except _DECODER_ERRORS:
         return None
 
 
@@ -81,10 +86,11 @@ def encode_image(pixels: Pixels, image_format: ImageFormat, quality: int) -> byt
     return file.getvalue()
 
 
-def _open(data: bytes) -> "Image":
-    from PIL import Image
+def _open(data: bytes) -> "ImageFile":
+    from PIL import Image, PngImagePlugin
 
     Image.MAX_IMAGE_PIXELS = None  # The caller has a lower limit, and a clearer message.
+    PngImagePlugin.MAX_TEXT_CHUNK = _MAX_PNG_METADATA_BYTES
     if not is_heic(data):
         return Image.open(io.BytesIO(data), formats=_FORMATS)
     from pillow_heif import register_heif_opener
@@ -100,12 +106,15 @@ def _read_upright(data: bytes) -> tuple["Image", bytes | None]:
     try:
         with _open(data) as stored:
             profile = stored.info.get("icc_profile")
+            if "transparency" in stored.info and any(tile.args == "RGB;16B" for tile in stored.tile):
+                # Pillow narrows the samples, but not the colour that stands for transparent.
+                stored.info["transparency"] = tuple(level >> 8 for level in stored.info["transparency"])
             stored.load()
             # Viewers ignore broken EXIF data. Pillow turns the picture before it fails to rewrite a malformed tag.
             with suppress(SyntaxError, TypeError, AttributeError, struct.error):
                 ImageOps.exif_transpose(stored, in_place=True)
             return _with_eight_bits(stored), profile
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:  # Each decoder has its own.
+    except _DECODER_ERRORS as error:
         raise ImageError(f"is damaged or cut short: {str(error).strip().rstrip('.')}.") from None
 
 
@@ -121,7 +130,11 @@ def _with_eight_bits(image: "Image") -> "Image":
     from PIL import Image
 
     if image.mode.startswith("I;16"):
-        return Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+        levels = np.asarray(image)
+        grey = Image.fromarray((levels / 257).round().astype(np.uint8))
+        if "transparency" in image.info:
+            grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
+        return grey
     if image.mode in ("I", "F"):
         raise ImageError("has 32-bit samples, whose range is not known. Save it with 8 or 16 bits.")
     return image

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
 from omni_serve.media.images import ImageError, convert_to_jpeg, decode_image, decode_mask, encode_image, image_size
 from tests.support.diffusion import difference, photo, saved
@@ -54,6 +54,32 @@ def test_what_is_transparent_is_white_whatever_colour_it_hides():
     assert decode_image(saved(rgba)).tolist() == [[[200, 0, 0], [255, 255, 255], [127, 127, 127]]]
     keyed = Image.fromarray(np.array([[[1, 2, 3], [9, 9, 9]]], np.uint8))
     assert decode_image(saved(keyed, transparency=(1, 2, 3))).tolist() == [[[255, 255, 255], [9, 9, 9]]]
+
+
+@pytest.mark.parametrize(("colour_type", "channels"), [(0, 1), (2, 3)], ids=["grey", "colour"])
+def test_a_png_of_16_bits_may_name_its_transparent_colour(colour_type, channels):
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", 2, 1, 16, colour_type, 0, 0, 0),
+        b"tRNS": b"\x40\x10" * channels,
+        b"IDAT": zlib.compress(b"\0" + b"\x40\x10" * channels + b"\x10\x10" * channels),
+        b"IEND": b"",
+    }
+    file = io.BytesIO()
+    file.write(b"\x89PNG\r\n\x1a\n")
+    for name, content in chunks.items():
+        PngImagePlugin.putchunk(file, name, content)
+    assert decode_image(file.getvalue()).tolist() == [[[255, 255, 255], [16, 16, 16]]]
+    assert decode_mask(file.getvalue()).tolist() == [[255, 0]]
+
+
+def test_a_png_with_a_long_editing_history_is_read():
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt("XML:com.adobe.xmp", "<rdf:li>xmp.did:0</rdf:li>" * 100_000, zip=True)
+    assert difference(decode_image(saved(PHOTO, pnginfo=info)), np.asarray(PHOTO)) == 0
+
+
+def test_an_avif_with_a_damaged_header_is_not_an_image():
+    assert image_size(saved(PHOTO, "avif").replace(b"av01", b"xxxx")) is None
 
 
 def test_a_colour_profile_is_applied_and_a_broken_one_is_ignored():
