@@ -99,4 +99,5 @@ def _describe_drawing(capabilities: ImageCapabilities) -> dict[str, Any]:
         "fields": sorted(capabilities.fields),
         "size_multiple": capabilities.size_multiple,
         "max_pixels": capabilities.max_pixels,
+        "max_side": capabilities.max_side,
     }

@@ -12,6 +12,7 @@ class BagelAdapter(ImageAdapter):
             fields=frozenset({"num_inference_steps", "guidance_scale"}),
             size_multiple=PATCH_PIXELS,
             max_pixels=MAX_SIDE**2,
+            max_side=MAX_SIDE,
             min_steps=2,
             max_sources=1,
         )

@@ -3,6 +3,7 @@
 from abc import ABC
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import isqrt
 from typing import ClassVar, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from omni_serve.errors import InvalidRequestError
 from omni_serve.media.images import Pixels
 from omni_serve.pipeline.payload import PayloadSchema
-from omni_serve.tasks.image.request import DiffusionRequest
+from omni_serve.tasks.image.request import MAX_ASPECT_RATIO, MAX_SIDE, DiffusionRequest
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,6 +26,7 @@ class ImageCapabilities:
     """Each side of a `size` must divide by this."""
     max_pixels: int
     """The largest `size` that its memory is planned for."""
+    max_side: int = MAX_SIDE
     min_steps: int = 1
     max_sources: int = 0
     """How many pictures an edit may have."""
@@ -38,12 +40,27 @@ class ImageCapabilities:
         if (request.num_inference_steps or self.min_steps) < self.min_steps:
             message = f"With this model, `num_inference_steps` is {self.min_steps} or more."
             raise InvalidRequestError("num_inference_steps", message)
-        width, height = request.dimensions or (0, 0)
-        if width % self.size_multiple or height % self.size_multiple:
-            raise InvalidRequestError("size", f"Each side of `size` must divide by {self.size_multiple}.")
-        if width * height > self.max_pixels:
-            side = int(self.max_pixels**0.5)
-            raise InvalidRequestError("size", f"With this model, `size` may have as many pixels as {side}x{side}.")
+        if request.dimensions:
+            self._check_size(*request.dimensions)
+
+    def _check_size(self, width: int, height: int) -> None:
+        if max(width, height) > self.max_side:
+            rule = f"each side of `size` is at most {self.max_side}"
+        elif width * height > self.max_pixels:
+            rule = f"`size` may have {self.max_pixels:,} pixels"
+        elif width % self.size_multiple or height % self.size_multiple:
+            rule = f"each side of `size` must divide by {self.size_multiple}"
+        else:
+            return
+        raise InvalidRequestError("size", f"With this model, {rule}. Try {self._fitting_size(width, height)}.")
+
+    def _fitting_size(self, width: int, height: int) -> str:
+        """A size that it makes, of about that shape and no larger."""
+        short, long = sorted((width, height))
+        new_long = min(long, self.max_side, isqrt(self.max_pixels * long // short))
+        new_short = short * new_long // long // self.size_multiple * self.size_multiple
+        new_long = min(new_long // self.size_multiple * self.size_multiple, MAX_ASPECT_RATIO * new_short)
+        return f"{new_long}x{new_short}" if width > height else f"{new_short}x{new_long}"
 
 
 class ImageInput(PayloadSchema, frozen=True, kw_only=True):

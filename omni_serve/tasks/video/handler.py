@@ -28,6 +28,8 @@ class VideoHandler:
     async def prepare(self, request: VideoRequest) -> VideoInput:
         """Refuses what it can before the work, which takes minutes and whose caller may not be waiting."""
         capabilities = self.capabilities
+        if request.fps == capabilities.fps:  # Even a model with a fixed rate honours this.
+            request = request.model_copy(update={"fps": None})
         capabilities.check(request)
         if request.generate_sound and not capabilities.has_sound:
             raise _unsupported("generate_sound", "this model's videos are silent.")

@@ -195,7 +195,7 @@ def test_a_server_makes_an_mp4_with_the_pipelines_frames_and_sound(folder, tmp_p
             seconds="5",
             size="96x64",
             input_reference=("a.png", saved(photo(150, 100))),
-            extra_body={"seed": 1, "num_inference_steps": 4},
+            extra_body={"seed": 1, "num_inference_steps": 4, "fps": 24},
         )
         eventually(lambda: videos.retrieve(job.id).status in ("completed", "failed"), "the job to end", 120)
         mp4 = videos.download_content(job.id).content
