@@ -1,4 +1,5 @@
 import io
+import re
 
 import numpy as np
 from PIL import Image
@@ -43,7 +44,10 @@ def test_drawing_keeping_and_editing(image_server, visit):
     press(page, "Remove picture 1")
     press(page, "Draw")
     expect(page.get_by_role("alert")).to_have_text("Add a picture to edit.")
+    press(cards.first, "Use these settings")
+    expect(page.locator("#images-sources img")).to_have_count(1)
     press(cards.last, "Use these settings")
+    expect(page.locator("#images-sources img")).to_have_count(0)  # With a model that edits, it would be edited.
     expect(page.locator("#model")).to_have_value("sana")
     expect(page.locator("#images-seed")).to_have_value("8")
     press(cards.first, "Delete")
@@ -76,6 +80,7 @@ def test_a_video_is_made_and_kept(image_server, visit):
     page = visit(image_server)
     page.locator("#model").select_option("video")
     assert {"seconds", "n"} & fields(page) == {"seconds"}
+    page.get_by_label("Size").select_option("832x480")
     page.get_by_label("Length (seconds)").fill("0.3")
     page.get_by_role("spinbutton", name="Steps").fill("1")
     press(page, "Draw")
@@ -84,3 +89,21 @@ def test_a_video_is_made_and_kept(image_server, visit):
     expect(page.locator("video")).to_have_js_property("videoWidth", 832)
     assert frames_of(downloaded(page.locator(FINISHED), "MP4")).shape == (5, 480, 832, 3)
     check_appearance(page, "video")
+
+
+def test_the_form_keeps_to_the_chosen_models_limits(image_server, visit):
+    listing = image_server.http.get("/v1/models").json()
+    editor = next(model for model in listing["data"] if model["id"] == "edit")["capabilities"]["image"]
+    assert (editor["max_side"], editor["max_sources"]) == (3840, 1)
+    editor |= {"max_side": 1024, "max_sources": 2}
+    page = visit(image_server)
+    page.route("**/v1/models", lambda route: route.fulfill(json=listing))
+    page.reload()
+    page.locator("#model").select_option("edit")
+    expect(page.locator("#images-size option")).to_have_text(["Default", *map(re.compile, ["512", "768", "1024"])])
+    for count in (1, 2):
+        upload(page.locator("#images-tab"), "a.png", saved(photo(64, 64)), "image/png")
+        expect(page.locator("#images-sources img")).to_have_count(count)
+    page.locator("#model").select_option("video")
+    press(page, "Draw")
+    expect(page.get_by_role("alert")).to_have_text("Remove a picture: this model takes 1 at once.")

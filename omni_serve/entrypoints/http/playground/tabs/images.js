@@ -9,6 +9,7 @@ import { Attachments } from "../parts/attachments.js";
 import { Gallery } from "../parts/gallery.js";
 
 const SIZES = ["512x512", "768x768", "1024x1024", "1328x1328", "1216x832", "832x1216", "1664x928", "928x1664"];
+const VIDEO_SIZES = ["832x480", "480x832", "768x768", "1280x720", "720x1280", "1344x768", "768x1344", "1920x1080"];
 const PREVIEWS = 3;
 const PROGRESS_POLL_MS = 300;
 
@@ -35,9 +36,11 @@ export function configure({ image: still, video }) {
   const image = still ?? video;
   const fits = (size) => {
     const [width, height] = size.split("x").map(Number);
-    return width * height <= image.max_pixels && !(width % image.size_multiple) && !(height % image.size_multiple);
+    const sidesFit = [width, height].every((side) => side <= image.max_side && side % image.size_multiple === 0);
+    return sidesFit && width * height <= image.max_pixels;
   };
-  offer($("images-size"), [["", "Default"], ...SIZES.filter(fits).map((size) => [size, size.replace("x", " × ")])]);
+  const sizes = (still ? SIZES : VIDEO_SIZES).filter(fits);
+  offer($("images-size"), [["", "Default"], ...sizes.map((size) => [size, size.replace("x", " × ")])]);
   setText($("images-attach-label"), video ? "Add a first frame" : "Add a picture to edit");
   sources.limit = image.max_sources;
   showOnly(form, {
@@ -65,7 +68,7 @@ function reuse({ model, values, seed, sources: pictures }) {
   if (catalog.models.some(({ id }) => id === model)) catalog.choose(model);
   writeForm(form, { ...values, seed });
   setValue($("images-n"), 1);
-  if (pictures.length) sources.set(pictures);
+  sources.set(pictures);
   $("images-prompt").focus();
 }
 
@@ -75,6 +78,9 @@ async function draw() {
   const { id: model, capabilities: { image, video } } = catalog.model;
   const pictures = (image ?? video).max_sources ? sources.pictures : [];
   if (image && !image.generates && !pictures.length) throw new Problem("Add a picture to edit.", { field: "image" });
+  if (pictures.length > sources.limit) {
+    throw new Problem(`Remove a picture: this model takes ${sources.limit} at once.`, { field: "image" });
+  }
   const values = readForm(form);
   const cards = gallery.begin(values.n ?? 1, { model, values, sources: pictures });
   const id = newId();
