@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
-from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -102,8 +101,7 @@ class ImageHandler:
         turns = asyncio.Semaphore(_PARALLEL_IMAGES)
         steps_done: dict[str, list[int]] = {}  # For each activity, in the order in which they began.
 
-        def note_progress(index: int, aside: Payload) -> None:
-            progress = Progress.unpack(aside)
+        def note_progress(index: int, progress: Progress) -> None:
             done = steps_done.setdefault(progress.activity, [0] * request.n)
             done[index] = progress.done
             if progress.activity == next(reversed(steps_done)):  # A picture that lags does not take the report back.
@@ -111,14 +109,23 @@ class ImageHandler:
 
         async def draw_one(index: int) -> None:
             seed = (image_input.seed + index) % 2**64
+            latest: Progress | None = None
+
+            def note_aside(aside: Payload) -> None:
+                nonlocal latest
+                note_progress(index, latest := Progress.unpack(aside))
+
             try:
                 async with turns:
                     playback = Playback(time.monotonic(), live=False)
                     with closing(self._generate(context.next_generation_id(), playback)) as generation:
-                        generation.on_aside = partial(note_progress, index)
+                        generation.on_aside = note_aside
                         generation.feed(replace(image_input, seed=seed).pack(), last=True)
                         async for payload in generation:
-                            events.put_nowait(await self._encode(request, index, seed, Picture.unpack(payload)))
+                            picture = Picture.unpack(payload)
+                            if latest and not picture.is_preview:  # The last step sends the picture, and no report.
+                                note_progress(index, Progress(latest.activity, latest.total, latest.total))
+                            events.put_nowait(await self._encode(request, index, seed, picture))
             except Exception as error:  # It is raised below, in the request's own task.
                 events.put_nowait(error)
 

@@ -68,7 +68,10 @@ def test_pictures_requested_together_are_each_the_pipelines(image_server, model,
 
 
 def test_each_of_n_pictures_has_the_next_seed(image_server):
-    reply = image_server.http.post(GENERATIONS, json=QUICK | {"n": 6, "seed": 2**64 - 2}).json()
+    body = QUICK | {"n": 6, "seed": 2**64 - 2}
+    reply = image_server.http.post(GENERATIONS, json=body, headers={"x-request-id": "six"}).json()
+    progress = image_server.http.get("/v1/requests/six").json()["progress"]
+    assert progress == {"activity": "drawing", "done": 12, "total": 12}
     assert [image["seed"] for image in reply["data"]] == [2**64 - 2, 2**64 - 1, 0, 1, 2, 3]
     assert difference(pixels_of(reply["data"][3]["b64_json"]), expected(image_server, QUICK)) <= MOST_DIFFERENCE
     assert reply["usage"]["output_tokens"] == 6 * 16

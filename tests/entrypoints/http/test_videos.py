@@ -43,6 +43,7 @@ def test_a_job_gives_the_pipelines_video_and_is_listed_and_deleted(image_server)
     assert (failing.seconds, failing.num_frames, failing.size) == ("8", 129, "832x480")
     job = ended(image_server, job)
     assert (job.status, job.progress, job.expires_at - job.completed_at) == ("completed", 100, 3600)
+    assert image_server.http.get(f"/v1/requests/{job.id}").json()["progress"]["done"] == 2
     assert ended(image_server, failing).error.code == "context_length_exceeded"
 
     frames = frames_of(videos.download_content(job.id).content)
