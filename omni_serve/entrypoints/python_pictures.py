@@ -18,11 +18,14 @@ ImageFile = str | Path | bytes
 class _DiffusionFields(TypedDict, total=False):
     model: str
     size: str
+    width: int
+    height: int
     negative_prompt: str
     num_inference_steps: int
     guidance_scale: float
     true_cfg_scale: float
     seed: int
+    extra_params: dict[str, bool]
 
 
 class ImageFields(_DiffusionFields, total=False):

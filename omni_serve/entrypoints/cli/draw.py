@@ -32,6 +32,9 @@ def draw(
     image: Annotated[
         list[Path] | None, typer.Option(help="A picture to edit, or a video's first frame. Repeat it to edit several.")
     ] = None,
+    mask: Annotated[
+        Path | None, typer.Option(help="As large as the first --image, and transparent where that is to change.")
+    ] = None,
     model: Annotated[
         str | None, typer.Option(help=f"Default: sana, sana-video for a video, and {_EDIT_MODEL} for an edit.")
     ] = None,
@@ -68,14 +71,19 @@ def draw(
     sources = image or []
     first_frame = sources[0] if sources else None
     # Whatever can be refused is refused before the model takes its time to load.
+    if mask and (is_video or not sources):
+        raise StartupError("--mask is for editing a picture. Give that as --image, and write a picture.")
     if is_video:
         if count != 1 or len(sources) > 1:
             raise StartupError("Videos are made one at a time, and from at most one --image.")
         make_video_request(prompt, first_frame, options)
     else:
         options = {"n": count, "output_format": _FORMATS[suffix]} | options
-        count = make_image_request(prompt, sources, options).n
-    paths = _output_paths(output, count, sources)
+        request = make_image_request(prompt, sources, options, mask)
+        if request.output_format != _FORMATS[suffix]:
+            raise StartupError(f"The name {output} gives the format. Leave `output_format` out of --extra.")
+        count = request.n
+    paths = _output_paths(output, count, [*sources, mask] if mask else sources)
     default_model = None if stage_config else "sana-video" if is_video else _EDIT_MODEL if sources else "sana"
     with (
         load(model or default_model, stage_config=stage_config, overrides=parse_overrides(overrides)) as loaded,
@@ -90,7 +98,7 @@ def draw(
         if is_video:
             pictures = [loaded.make_video(prompt, image=first_frame, on_progress=show, **options)]
         else:
-            pictures = [*loaded.draw(prompt, images=sources, on_progress=show, **options)]
+            pictures = [*loaded.draw(prompt, images=sources, mask=mask, on_progress=show, **options)]
     for path, picture in zip(paths, pictures, strict=True):
         try:
             with replacing(path) as partial:
@@ -105,5 +113,5 @@ def _output_paths(output: Path, count: int, sources: list[Path]) -> list[Path]:
     for path in paths:
         check_writable(path)
         if path.exists() and any(path.samefile(source) for source in sources):
-            raise StartupError(f"{path} is a picture to edit. Give the result another name.")
+            raise StartupError(f"{path} is a picture to edit, or its mask. Give the result another name.")
     return paths
