@@ -11,9 +11,17 @@ from rich.table import Table
 from omni_serve.bench.load import Load, apply_load, shuffled_sentence
 from omni_serve.bench.results import describe_failures, describe_percentiles, percentiles
 from omni_serve.bench.target import Target
+from omni_serve.errors import StartupError
 
 ROUTE = "/v1/images/generations"
 _READ_TIMEOUT_SECONDS = 1800
+
+
+class ImageTarget(Target):
+    def __post_init__(self) -> None:
+        Target(self.url, self.api_key, {})  # It checks the address. Its rules for the fields are those of speech.
+        if self.fields.get("stream"):
+            raise StartupError("--extra cannot set `stream`: with --images, whole replies are timed.")
 
 
 @dataclass(frozen=True, slots=True)

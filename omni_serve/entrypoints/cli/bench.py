@@ -63,7 +63,7 @@ def bench(
         raise StartupError("--plot must end in .png, .svg or .pdf.")
     results: Sequence[Result | image_bench.ImageResult]
     if images:
-        target = Target(url, api_key, parse_extra(extra))
+        target: Target = image_bench.ImageTarget(url, api_key, parse_extra(extra))
         target.post(target.url_of(image_bench.ROUTE), {"prompt": SENTENCES[0]} | target.fields)  # It warms up too.
         with progress_bar() as bar:
             results = [

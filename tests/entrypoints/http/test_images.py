@@ -15,6 +15,8 @@ from openai.types import ImageEditStreamEvent, ImageGenStreamEvent, ImagesRespon
 from PIL import Image
 from pydantic import TypeAdapter
 
+from omni_serve.bench.images import ImageTarget
+from omni_serve.errors import StartupError
 from omni_serve.models.qwen_image.network import QwenImage
 from omni_serve.tasks.image.adapter import ImageInput
 from tests.support.diffusion import MOST_DIFFERENCE, difference, oracle, photo, pixels_of, saved
@@ -261,7 +263,10 @@ def test_image_requests_leave_no_cycles(image_server):
 
 
 def test_bench_counts_the_pictures_that_the_server_made(image_server, tmp_path):
-    flags = ["--url", image_server.url, "--clients", "2", "--seconds", "0.5", "--extra", json.dumps(QUICK | {"n": 2})]
+    with pytest.raises(StartupError, match="cannot set `stream`"):
+        ImageTarget(image_server.url, None, {"stream": True})
+    extra = json.dumps(QUICK | {"n": 2, "response_format": "b64_json"})
+    flags = ["--url", image_server.url, "--clients", "2", "--seconds", "0.5", "--extra", extra]
     before = image_server.metrics("qwen")["images_total", None]
     command = [sys.executable, "-m", "omni_serve", "bench", "--images", "--json", "-", *flags]
     (result,) = json.loads(subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout)
