@@ -95,7 +95,7 @@ def test_an_edit_of_any_size_is_by_default_as_large_as_the_model_sees_it(server)
     ("fields", "param", "cause"),
     [
         ({"size": "80x64"}, "size", "divide by 32"),
-        ({"size": "2080x2048"}, "size", "2048x2048"),
+        ({"size": "2080x2048"}, "size", "4,194,304 pixels. Try 2048x2016."),
         ({"size": "608x608", "prompt": "x" * 290, "image": [photo(64, 64)]}, "size", "max_model_len"),
         ({"negative_prompt": "fog"}, "negative_prompt", "not supported"),
         ({"prompt": "x" * 2049}, "prompt", "2049 tokens"),
