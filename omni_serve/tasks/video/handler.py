@@ -28,6 +28,8 @@ class VideoHandler:
     async def prepare(self, request: VideoRequest) -> VideoInput:
         """Refuses what it can before the work, which takes minutes and whose caller may not be waiting."""
         capabilities = self.capabilities
+        if request.fps == capabilities.fps:  # Even a model with a fixed rate honours this.
+            request = request.model_copy(update={"fps": None})
         capabilities.check(request)
         if request.generate_sound and not capabilities.has_sound:
             raise _unsupported("generate_sound", "this model's videos are silent.")
@@ -63,6 +65,8 @@ class VideoHandler:
                 generation.on_aside = lambda aside: setattr(context, "progress", Progress.unpack(aside))
                 generation.feed(video_input.pack(), last=True)
                 (payload,) = [payload async for payload in generation]
+        if latest := context.progress:  # The last step sends the video, and no report.
+            context.progress = Progress(latest.activity, latest.total, latest.total)
         return VideoFiles.unpack(payload)
 
     async def warm_up(self, context: RequestContext) -> None:

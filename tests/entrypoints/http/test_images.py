@@ -15,6 +15,8 @@ from openai.types import ImageEditStreamEvent, ImageGenStreamEvent, ImagesRespon
 from PIL import Image
 from pydantic import TypeAdapter
 
+from omni_serve.bench.images import ImageTarget
+from omni_serve.errors import StartupError
 from omni_serve.models.qwen_image.network import QwenImage
 from omni_serve.tasks.image.adapter import ImageInput
 from tests.support.diffusion import MOST_DIFFERENCE, difference, oracle, photo, pixels_of, saved
@@ -68,7 +70,10 @@ def test_pictures_requested_together_are_each_the_pipelines(image_server, model,
 
 
 def test_each_of_n_pictures_has_the_next_seed(image_server):
-    reply = image_server.http.post(GENERATIONS, json=QUICK | {"n": 6, "seed": 2**64 - 2}).json()
+    body = QUICK | {"n": 6, "seed": 2**64 - 2}
+    reply = image_server.http.post(GENERATIONS, json=body, headers={"x-request-id": "six"}).json()
+    progress = image_server.http.get("/v1/requests/six").json()["progress"]
+    assert progress == {"activity": "drawing", "done": 12, "total": 12}
     assert [image["seed"] for image in reply["data"]] == [2**64 - 2, 2**64 - 1, 0, 1, 2, 3]
     assert difference(pixels_of(reply["data"][3]["b64_json"]), expected(image_server, QUICK)) <= MOST_DIFFERENCE
     assert reply["usage"]["output_tokens"] == 6 * 16
@@ -120,6 +125,14 @@ def test_formats_and_open_webuis_request(image_server):
     assert pixels_of(reply.json()["data"][0]["b64_json"]).shape == (512, 512, 3)
 
 
+def test_a_form_and_json_without_its_header_give_the_same_picture(image_server):
+    fields = QUICK | {"size": "auto", "width": 64, "height": 64}
+    parts = [(key, (None, str(value))) for key, value in fields.items()] + [("image", ("", b""))]
+    for body in ({"files": parts}, {"content": json.dumps(fields)}):
+        (image,) = image_server.http.post(GENERATIONS, **body).json()["data"]
+        assert difference(pixels_of(image["b64_json"]), expected(image_server, QUICK)) <= MOST_DIFFERENCE
+
+
 def test_an_edit_goes_to_the_model_that_edits_and_is_its_pipelines(image_server):
     upright = photo(300, 200)
     exif = Image.Exif()
@@ -168,6 +181,8 @@ def test_the_transparent_part_of_a_mask_is_what_the_denoiser_changes(image_serve
         ({"width": 64, "height": 64}, "size"),
         ({"size": None, "width": 100, "height": 100}, "size"),
         ({"image": "data:image/png;base64,AAAA"}, "image"),
+        ({"url": "data:image/png;base64,AAAA"}, "url"),
+        ({"input_reference": "data:image/png;base64,AAAA"}, "input_reference"),
         ({"mask": "data:image/png;base64,AAAA"}, "mask"),
         ({"n": 11}, "n"),
         ({"guidance_scale": 3}, "guidance_scale"),
@@ -202,7 +217,15 @@ def test_bad_edits_are_refused_by_name(image_server):
     assert "`mask` has no transparent pixel" in refused(good, mask=("m.png", good))[1]
     assert "`mask` must have the width" in refused(good, mask=("m.png", saved(Image.new("RGBA", (64, 80)))))[1]
     assert refused(good, mask=("m.png", b"text"))[0] == "mask"
+    assert refused(good, mask=("m.png", b"")) == ("mask", "`mask` is an empty file.")
     assert refused(good, model="sana")[0] == "model"
+    url = "data:image/png;base64," + base64.b64encode(good).decode()
+    assert "no transparent pixel" in refused(good, extra_body={"mask": {"image_url": url}})[1]
+    assert "has 3 pictures" in refused(good, extra_body={"images": [{"image_url": url}] * 2})[1]
+    assert refused(good, extra_body={"lora": {"path": "a", "scale": 1}})[0] == "lora"
+    assert refused(good, extra_body={"extra_params": {"eta": 1, "raw": True}})[0] == "extra_params"
+    both = {"prompt": "Go", "image": url, "url": url}
+    assert refusal(image_server.http.post(EDITS, json=both))["message"] == "Give either `image` or `url`."
     assert refusal(image_server.http.post(EDITS, json={"prompt": "Go"}))["param"] == "image"
     body = {"prompt": "Go", "images": [{"image_url": "data:image/png;base64," + base64.b64encode(b"text").decode()}]}
     assert "not an image" in refusal(image_server.http.post(EDITS, json=body))["message"]
@@ -240,7 +263,10 @@ def test_image_requests_leave_no_cycles(image_server):
 
 
 def test_bench_counts_the_pictures_that_the_server_made(image_server, tmp_path):
-    flags = ["--url", image_server.url, "--clients", "2", "--seconds", "0.5", "--extra", json.dumps(QUICK | {"n": 2})]
+    with pytest.raises(StartupError, match="cannot set `stream`"):
+        ImageTarget(image_server.url, None, {"stream": True})
+    extra = json.dumps(QUICK | {"n": 2, "response_format": "b64_json"})
+    flags = ["--url", image_server.url, "--clients", "2", "--seconds", "0.5", "--extra", extra]
     before = image_server.metrics("qwen")["images_total", None]
     command = [sys.executable, "-m", "omni_serve", "bench", "--images", "--json", "-", *flags]
     (result,) = json.loads(subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout)

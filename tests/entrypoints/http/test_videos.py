@@ -43,6 +43,7 @@ def test_a_job_gives_the_pipelines_video_and_is_listed_and_deleted(image_server)
     assert (failing.seconds, failing.num_frames, failing.size) == ("8", 129, "832x480")
     job = ended(image_server, job)
     assert (job.status, job.progress, job.expires_at - job.completed_at) == ("completed", 100, 3600)
+    assert image_server.http.get(f"/v1/requests/{job.id}").json()["progress"]["done"] == 2
     assert ended(image_server, failing).error.code == "context_length_exceeded"
 
     frames = frames_of(videos.download_content(job.id).content)
@@ -116,6 +117,29 @@ def test_a_first_frame_is_cropped_to_the_size_however_it_is_sent(image_server):
 def test_what_cannot_be_made_is_refused_before_a_job_exists(image_server, fields, param):
     error = refusal(image_server.http.post("/v1/videos", json={"prompt": "A fox"} | fields))
     assert (error["param"].split(".")[0], param in error["message"]) == (param, True)
+
+
+def test_a_form_loses_no_first_frame(image_server):
+    """A frame that is too wide shows that it was read, and makes no job."""
+    wide = saved(photo(400, 100))
+    reference = {"image_url": "data:image/png;base64," + base64.b64encode(wide).decode()}
+
+    def refused(**fields):
+        with pytest.raises(openai.BadRequestError) as raised:
+            image_server.sdk.videos.create(prompt="A fox", **fields)
+        return raised.value.body["message"]
+
+    assert "Crop it" in refused(extra_body={"image_reference": reference})
+    assert "Crop it" in refused(extra_body={"image_reference": [reference]})
+    assert "must be one file" in refused(extra_body={"image_reference": [reference] * 2})
+    assert "no stored files" in refused(extra_body={"image_reference": {"file_id": "a"}})
+    assert "offers `video_reference`" in refused(extra_body={"video_reference": {"video_url": "a"}})
+    assert "empty file" in refused(input_reference=("a.png", b""))
+    assert "Give either" in refused(input_reference=("a.png", wide), extra_body={"image_reference": reference})
+    twice = image_server.http.post("/v1/videos", data={"prompt": "A"}, files=[("input_reference", ("a.png", wide))] * 2)
+    assert "more than once" in refusal(twice)["message"]
+    untyped = image_server.http.post("/v1/videos", content=json.dumps({"prompt": "A", "input_reference": reference}))
+    assert "Crop it" in refusal(untyped)["message"]
 
 
 def test_kept_videos_are_bounded_and_a_refused_job_is_not_kept():
