@@ -197,6 +197,7 @@ def image_server(tmp_path_factory):
         "sana": diffusion.write_sana(folder / "sana"),
         "qwen": diffusion.write_qwen_image(folder / "qwen"),
         "edit": diffusion.write_qwen_image(folder / "edit", "QwenImageEditPipeline"),
+        "plus": diffusion.write_qwen_image(folder / "plus", "QwenImageEditPlusPipeline"),
         "sdxl": diffusion.write_sdxl(folder / "sdxl"),
         "video": diffusion.write_sana_video(folder / "video"),
     }

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 
 from omni_serve.errors import InvalidRequestError, StartupError, UnavailableError
 from omni_serve.pipeline.encoding.pool import EncoderPool, default_size
@@ -113,10 +114,8 @@ class ModelManager:
     def image_handler(self, context: RequestContext, request: ImageRequest) -> ImageHandler:
         task: Task = "image_edit" if isinstance(request, ImageEditRequest) else "image"
         models = self.router.candidates(task, request.model)
-        if isinstance(request, ImageEditRequest) and request.mask:
-            able = [one for one in models if one.handlers.image and "mask" in one.handlers.image.capabilities.fields]
-            models = able or models
-        handler = self._assign(context, models[0]).image
+        model = max(models, key=partial(_fitness, request)) if isinstance(request, ImageEditRequest) else models[0]
+        handler = self._assign(context, model).image
         assert handler is not None
         return handler
 
@@ -237,3 +236,10 @@ class ModelManager:
         if len(self.models) == 1:
             return str(self.models[0].fault)
         return " ".join(f"{model.name}: {model.fault}" for model in self.models if model.fault)
+
+
+def _fitness(edit: ImageEditRequest, model: ServedModel) -> tuple[bool, int]:
+    """Whether the model can honour the edit's mask, and how many of its pictures it takes."""
+    assert model.handlers.image is not None
+    capabilities = model.handlers.image.capabilities
+    return not edit.mask or "mask" in capabilities.fields, min(len(edit.image), capabilities.max_sources)

@@ -149,6 +149,15 @@ def test_an_edit_goes_to_the_model_that_edits_and_is_its_pipelines(image_server)
     assert (preview.type, done.usage.input_tokens_details.image_tokens) == ("image_edit.partial_image", 78 * 52)
 
 
+def test_an_edit_of_two_pictures_goes_to_the_model_that_takes_them(image_server):
+    files = [("a.png", saved(photo(64, 64, seed))) for seed in (0, 1)]
+    reply = image_server.sdk.images.with_raw_response.edit(
+        model="gpt-image-1", image=files, prompt="Join", size="64x64", extra_body={"num_inference_steps": 2}
+    )
+    assert reply.headers["x-model"] == "plus"
+    assert reply.parse().usage.input_tokens_details.image_tokens == 2 * 64 * 64
+
+
 def test_the_transparent_part_of_a_mask_is_what_the_denoiser_changes(image_server):
     """The denoiser's own tests hold it to diffusers' inpainting."""
     image = photo(300, 200)
@@ -213,7 +222,8 @@ def test_bad_edits_are_refused_by_name(image_server):
     assert "cut short" in refused(good[: len(good) // 2])[1]
     assert "pixels" in refused(saved(Image.new("1", (9000, 9000))))[1]
     assert "Crop it" in refused(saved(photo(900, 100)))[1]
-    assert "takes 1" in refused(good, good)[1]
+    assert "takes 1" in refused(good, good, model="edit")[1]
+    assert "takes 3" in refused(*[good] * 4)[1]
     assert "`mask` has no transparent pixel" in refused(good, mask=("m.png", good))[1]
     assert "`mask` must have the width" in refused(good, mask=("m.png", saved(Image.new("RGBA", (64, 80)))))[1]
     assert refused(good, mask=("m.png", b"text"))[0] == "mask"
@@ -221,7 +231,7 @@ def test_bad_edits_are_refused_by_name(image_server):
     assert refused(good, model="sana")[0] == "model"
     url = "data:image/png;base64," + base64.b64encode(good).decode()
     assert "no transparent pixel" in refused(good, extra_body={"mask": {"image_url": url}})[1]
-    assert "has 3 pictures" in refused(good, extra_body={"images": [{"image_url": url}] * 2})[1]
+    assert "has 3 pictures" in refused(good, model="edit", extra_body={"images": [{"image_url": url}] * 2})[1]
     assert refused(good, extra_body={"lora": {"path": "a", "scale": 1}})[0] == "lora"
     assert refused(good, extra_body={"extra_params": {"eta": 1, "raw": True}})[0] == "extra_params"
     both = {"prompt": "Go", "image": url, "url": url}
