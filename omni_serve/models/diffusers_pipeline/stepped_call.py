@@ -1,10 +1,14 @@
 """A pipeline's call as a coroutine: it runs on a thread of its own, and pauses after every denoising step."""
 
+import inspect
 import threading
 from queue import SimpleQueue
 from typing import Any
 
 import torch
+
+CALLBACKS = ("callback_on_step_end", "callback")
+"""The arguments by which a pipeline may report its steps. The second is the older one, which is all that PixArt has."""
 
 
 class _AbandonedError(Exception):
@@ -35,16 +39,22 @@ class SteppedCall:
             self._wait_for_turn()
             if stream is not None:
                 torch.cuda.set_stream(stream)
-            self.result = pipeline(**arguments, callback_on_step_end=self._pause)
+            if "callback_on_step_end" in inspect.signature(pipeline.__call__).parameters:
+                self.result = pipeline(**arguments, callback_on_step_end=self._on_step_end)
+            else:
+                self.result = pipeline(**arguments, callback=lambda *_: self._pause())
         except Exception as error:  # It is raised in `step`, on the engine's thread.
             self._paused.put(None if isinstance(error, _AbandonedError) else error)
         else:
             self._paused.put(None)
 
-    def _pause(self, pipeline: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    def _on_step_end(self, pipeline: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        self._pause()
+        return tensors
+
+    def _pause(self) -> None:
         self._paused.put(None)
         self._wait_for_turn()
-        return tensors
 
     def _wait_for_turn(self) -> None:
         if not self._may_go_on.get():
