@@ -12,6 +12,7 @@ from omni_serve.engines.batch.engine import BatchEngine
 from omni_serve.engines.batch.network import Output
 from omni_serve.engines.diffusion.engine import DiffusionNetwork
 from omni_serve.engines.diffusion.network import Denoiser, Job, PayloadQueue
+from omni_serve.engines.diffusion.turns import Turns
 from omni_serve.pipeline.config import BatchStage
 from omni_serve.pipeline.messages import Aside, Chunk, End, Open, Progress
 from omni_serve.pipeline.pacing import Playback
@@ -132,8 +133,44 @@ def test_a_batch_keeps_to_one_key_and_its_token_budget_and_a_large_job_is_not_ov
     assert ADDER.batches == ["ab", "k", "l", "l", "s"]
 
 
+def test_shapes_take_turns_even_behind_a_full_batch(monkeypatch):
+    monkeypatch.setattr(ADDER, "turn_seconds", 1e-9)
+    harness = Harness()
+    harness.add("a", 3, tokens=10)
+    harness.add("b", 1, tokens=10)
+    harness.step()
+    harness.add("k", 2, batch_key="other")
+    harness.add("l", 1, batch_key="other")
+    assert harness.finish() == {"l": 1, "k": 3, "a": 6, "b": 1}
+    assert ADDER.batches == ["a", "kl", "a", "k", "a", "b"]
+
+
+def run_turns(step_seconds, arrivals):
+    """The key of each step. `arrivals` has the keys that are waiting at each."""
+    turns, order = Turns(turn_seconds=1.0), ""
+    for keys in arrivals:
+        order += (key := turns.choose(list(keys)))
+        turns.record(step_seconds.get(key, 0.25))
+    return order
+
+
+def test_a_turn_is_counted_in_seconds_and_has_at_least_one_step():
+    assert run_turns({"a": 3.0, "b": 0.25, "c": 0.5}, ["abc"] * 14) == "abbbbcc" * 2
+
+
+def test_a_newcomer_waits_only_for_what_is_left_of_a_turn():
+    assert run_turns({}, ["a"] * 9 + ["ab"]) == "a" * 9 + "b"
+    assert run_turns({}, ["a"] * 2 + ["ab"] * 3) == "aaaab"
+
+
+def test_an_endless_queue_of_new_shapes_starves_no_old_one():
+    assert run_turns({"a": 1.0}, ["abc", "abc", "acd", "ade", "ade", "aef", "afg"]) == "abcadea"
+
+
+@pytest.mark.parametrize("turn_seconds", [None, 1.0])
 @pytest.mark.parametrize("method", ["prepare", "predict", "decode"])
-def test_a_job_that_fails_takes_no_other_with_it(method):
+def test_a_job_that_fails_takes_no_other_with_it(method, turn_seconds, monkeypatch):
+    monkeypatch.setattr(ADDER, "turn_seconds", turn_seconds)
     harness = Harness()
     harness.add(method, 2)
     harness.add("a", 3)

@@ -1,11 +1,12 @@
 """Steps the jobs of a `Denoiser` in batches that they join and leave between steps.
 
-It is a network of the batch engine whose item is one step of one job. So the earliest deadline goes first, and a
-cancelled request takes no further step.
+It is a network of the batch engine whose item is one step of one job. So the earliest deadline goes first, unless
+the denoiser's shapes take turns, and a cancelled request takes no further step.
 """
 
+import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 
 from omni_serve.engines.batch.network import Outcome, Output, Running
 from omni_serve.engines.diffusion.network import Denoiser, InputStream, Job
+from omni_serve.engines.diffusion.turns import Turns
 from omni_serve.engines.graphs import nvtx_range, side_stream
 from omni_serve.pipeline.messages import Progress
 from omni_serve.pipeline.payload import Payload
@@ -47,6 +49,7 @@ class DiffusionNetwork:
         with self._cuda_stream():
             self.denoiser = load()
         self.job_steps = self.denoiser.job_steps
+        self._turns = Turns(self.denoiser.turn_seconds) if self.denoiser.turn_seconds else None
 
     def open(self, slot: int) -> _Session:
         return _Session(self.denoiser.open_stream(slot))
@@ -58,30 +61,45 @@ class DiffusionNetwork:
         """`sessions` has the most urgent first. One that does not fit this batch has the outcome None."""
         outcomes: dict[_Session, Outcome] = {}
         with torch.no_grad(), self._cuda_stream(), nvtx_range("diffusion step"):
-            jobs = self._fill_batch(sessions, outcomes)
+            jobs = self._fill_batch(self._in_turn(self._prepared(sessions, outcomes)))
+            began = time.monotonic()
             for session, prediction in zip(jobs, self._predict(list(jobs.values())), strict=True):
                 is_error = isinstance(prediction, Exception)
                 outcomes[session] = prediction if is_error else self._advance(session, jobs[session], prediction)
             if self._on_gpu:  # Otherwise steps would queue on the GPU, ahead of any request that is more urgent.
                 torch.cuda.current_stream().synchronize()
+        if self._turns:
+            self._turns.record(time.monotonic() - began)
         return [outcomes.get(session) for session in sessions]
 
-    def _fill_batch(self, sessions: list[_Session], outcomes: dict[_Session, Outcome]) -> dict[_Session, Job]:
-        """The most urgent job, and those after it that can share its batch. Failures go into `outcomes`."""
-        jobs: dict[_Session, Job] = {}
-        first: Job | None = None
-        room = self.denoiser.max_batch_tokens
+    def _prepared(self, sessions: list[_Session], outcomes: dict[_Session, Outcome]) -> Iterator[tuple[_Session, Job]]:
+        """Prepares each job only once it is asked for. Failures go into `outcomes`."""
         for session in sessions:
             try:
                 session.job = job = session.job or self.denoiser.prepare(session.stream)
             except Exception as error:  # The batch engine logs it, and fails only this request.
                 outcomes[session] = error
-                continue
+            else:
+                yield session, job
+
+    def _in_turn(self, waiting: Iterable[tuple[_Session, Job]]) -> Iterable[tuple[_Session, Job]]:
+        """Where shapes take turns, only the jobs whose turn it is. That prepares every job, to learn its shape."""
+        if self._turns is None or not (waiting := list(waiting)):
+            return waiting
+        key = self._turns.choose([job.batch_key for _, job in waiting])
+        return [(session, job) for session, job in waiting if job.batch_key == key]
+
+    def _fill_batch(self, waiting: Iterable[tuple[_Session, Job]]) -> dict[_Session, Job]:
+        """The most urgent job, and those after it that can share its batch."""
+        jobs: dict[_Session, Job] = {}
+        first: Job | None = None
+        room = self.denoiser.max_batch_tokens
+        for session, job in waiting:
             first = first or job
             if job.batch_key != first.batch_key:
                 continue
             if job is not first and job.num_tokens > room:
-                break  # Smaller jobs do not overtake it, and those behind it are not given memory yet.
+                break  # Smaller jobs do not overtake it, and those behind it need not be prepared yet.
             jobs[session] = job
             room -= job.num_tokens
         return jobs

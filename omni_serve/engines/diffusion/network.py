@@ -70,6 +70,8 @@ class Denoiser(ABC, Generic[S, J]):
     """The most `num_tokens` in one `predict`, which bounds its memory and its time. A larger job runs alone."""
     job_steps = 10
     """The usual `num_steps` of a job that someone listens to. The fewer, the longer an urgent job waits for a step."""
+    turn_seconds: float | None = None
+    """If set, jobs with different `batch_key`s take turns of this long. Otherwise the most urgent job always runs."""
 
     @abstractmethod
     def open_stream(self, slot: int) -> S:

@@ -12,6 +12,9 @@ from omni_serve.pipeline.config import DiffusionOptions
 from omni_serve.pipeline.measurement import Footprint
 from omni_serve.pipeline.stage import StageContext
 
+_TURN_SECONDS = 1.0
+"""For how long one shape runs while others wait. A quick picture, such as SANA's, is finished within its first turn."""
+
 
 class TransformerNetwork(DiffusionNetwork, ABC):
     takes_diffusion_options = True
@@ -24,6 +27,7 @@ class TransformerNetwork(DiffusionNetwork, ABC):
         def load() -> ImageDenoiser[Any]:
             denoiser = self.create_denoiser(load_pipeline(setting, self.in_float32, self.without), setting)
             denoiser.cache_threshold = setting.diffusion.step_cache
+            denoiser.turn_seconds = _TURN_SECONDS
             if setting.device == "cuda":
                 denoiser.compile(setting.diffusion.cuda_graphs)
             return denoiser
