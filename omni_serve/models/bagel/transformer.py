@@ -11,7 +11,6 @@ from math import isqrt
 import torch
 import torch.nn.functional as F
 from diffusers.models.embeddings import get_timestep_embedding
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from omni_serve.kernels.compiling import compiled_together
 from omni_serve.layers.decoder import TRANSFORMERS_NAMES, DecoderLayer, LayerNames, biased_linear
@@ -19,6 +18,7 @@ from omni_serve.layers.weights import Weights
 from omni_serve.models.bagel.config import MAX_SIDE, PATCH_PIXELS, LlmConfig, Markers
 from omni_serve.models.bagel.patches import add_positions
 from omni_serve.models.bagel.vae import PATCH_SIZE
+from omni_serve.models.image.attention import without_cudnn_attention
 
 _GENERATION_NAMES = LayerNames(
     attention_norm="input_layernorm_moe_gen",
@@ -32,8 +32,6 @@ _GENERATION_NAMES = LayerNames(
 _TIME_FEATURES = 256
 _MAX_FUSED_ROWS = 256
 """Beyond this many, `Linear` runs the same kernels whatever their number."""
-_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Not cuDNN's, which would plan anew for each length of prompt."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,6 +188,6 @@ class MixtureOfTransformers:
         if q.is_cuda and (causal or q.dtype == torch.float32):
             # FlashAttention takes neither, and with grouped heads the fallback would store all the scores.
             k, v = (heads.repeat_interleave(q.shape[1] // heads.shape[1], dim=1) for heads in (k, v))
-        with sdpa_kernel(_ATTENTION_BACKENDS):
+        with without_cudnn_attention():
             attended = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=k.shape[1] != q.shape[1])
         return attended[0].transpose(0, 1).flatten(1)

@@ -1,6 +1,10 @@
-"""Chooses the kernel of `scaled_dot_product_attention` for a pass of a transformer."""
+"""Chooses the kernel of `scaled_dot_product_attention`.
 
-from contextlib import AbstractContextManager, nullcontext
+On Hopper, PyTorch prefers cuDNN's, and vLLM turns that off in any process that imports it. Only cuDNN's uses Hopper's
+own instructions, but it plans anew for each length, while the other requests wait.
+"""
+
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,12 +14,16 @@ from omni_serve.kernels.support import capability
 
 _HOPPER = (9, 0)
 _MIN_TOKENS = 2048
-"""cuDNN plans anew for each length, which a shorter row would not earn back."""
-_BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""A shorter row would not earn its plan back."""
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def without_cudnn_attention() -> AbstractContextManager[Any]:
+    return sdpa_kernel(_WITHOUT_CUDNN)
 
 
 def fastest_attention(device: torch.device, row_tokens: int) -> AbstractContextManager[Any]:
-    """Only cuDNN's uses Hopper's own instructions, and vLLM turns it off in any process that imports it."""
+    """For a pass that is repeated at each step."""
     if capability(device) == _HOPPER and row_tokens >= _MIN_TOKENS:
-        return sdpa_kernel(_BACKENDS, set_priority=True)
-    return nullcontext()
+        return sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *_WITHOUT_CUDNN], set_priority=True)
+    return without_cudnn_attention()

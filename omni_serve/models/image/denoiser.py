@@ -14,6 +14,7 @@ from omni_serve.engines.batch.network import Output
 from omni_serve.engines.diffusion.network import Denoiser, Job, PayloadQueue
 from omni_serve.errors import GenerationError, InvalidRequestError
 from omni_serve.media.images import Pixels
+from omni_serve.models.image.attention import without_cudnn_attention
 from omni_serve.models.image.step_cache import StepCache
 from omni_serve.pipeline.payload import Payload
 from omni_serve.tasks.image.adapter import ImageInput, Picture
@@ -72,7 +73,8 @@ class PictureDenoiser(Denoiser[PayloadQueue, P]):
         return PayloadQueue()
 
     def prepare(self, stream: PayloadQueue) -> P:
-        return self.prepare_input(self.input_schema.unpack(stream.payloads.popleft()))
+        with without_cudnn_attention():  # The encoders run once for each length of prompt and each shape of source.
+            return self.prepare_input(self.input_schema.unpack(stream.payloads.popleft()))
 
     def preview(self, job: P) -> Payload | None:
         """Previews are spread evenly over the steps."""

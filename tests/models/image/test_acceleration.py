@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from diffusers.models.attention import FeedForward
 from msgspec.structs import replace
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -190,6 +191,23 @@ def test_a_long_row_on_hopper_gets_cudnns_attention_though_vllm_has_turned_it_of
             return torch.backends.cuda.cudnn_sdp_enabled()
 
     assert [has_cudnn((9, 0), 4096), has_cudnn((9, 0), 1024), has_cudnn((8, 0), 4096)] == [True, False, False]
+
+
+def test_a_new_prompt_is_encoded_and_its_short_rows_are_run_without_cudnns_attention(load, monkeypatch):
+    """In a process without vLLM, PyTorch would prefer it on Hopper, and it would plan for the prompt's length."""
+    network = load("qwen_image")
+    has_cudnn = []
+
+    def attend(*arguments, attend=F.scaled_dot_product_attention, **options):
+        has_cudnn.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attend)
+    session = network.open(0)
+    session.feed(replace(GUIDED, width=64, height=64).pack())
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
+        network.launch([(session, 1)]).result()
+    assert has_cudnn == [False] * 4  # The encoder's one layer for each prompt, and two blocks.
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
