@@ -45,11 +45,11 @@ def flow_dpm_solver(shift):
     )
 
 
-def write_sana_video(folder):
+def write_sana_video(folder, num_layers=1):
     torch.manual_seed(0)
     tokenizer, text = gemma()
     transformer = diffusers.SanaVideoTransformer3DModel(
-        in_channels=4, out_channels=4, num_attention_heads=1, attention_head_dim=12, num_layers=1,
+        in_channels=4, out_channels=4, num_attention_heads=1, attention_head_dim=12, num_layers=num_layers,
         num_cross_attention_heads=1, cross_attention_head_dim=12, cross_attention_dim=12, caption_channels=16,
     )  # fmt: skip
     vae = diffusers.AutoencoderKLWan(  # Its norms would magnify rounding if they were over only two channels.

@@ -1,6 +1,6 @@
 """SANA-Video's denoiser, which gives the frames of diffusers' two pipelines for it: from text, and from a picture."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -38,6 +38,13 @@ ELEMENTS_PER_FRAME_PIXEL = 16
 """The finished frames, which the VAE copies as it joins them."""
 
 
+class _Copy(torch.nn.Module):
+    """Goes before the first block, which would get a transposed view, and be compiled apart from the others."""
+
+    def forward(self, tokens: torch.Tensor, *_: object) -> torch.Tensor:
+        return tokens.clone(memory_format=torch.contiguous_format)
+
+
 class SanaVideoDenoiser(SanaDenoiser):
     """With a first frame, the first latent frame is that picture's. It has the time 0, and is never stepped.
 
@@ -55,6 +62,8 @@ class SanaVideoDenoiser(SanaDenoiser):
             raise StartupError(f"SANA-Video is served with Wan's VAE, and not with {type(pipeline.vae).__name__}.")
         statistics = torch.tensor([pipeline.vae.config.latents_mean, pipeline.vae.config.latents_std])
         self._mean, self._std = statistics[:, :, None, None, None].to(self.device)
+        self._blocks = list(pipeline.transformer.transformer_blocks)
+        pipeline.transformer.transformer_blocks.insert(0, _Copy())
 
     def create_job(self, request: ImageInput, scheduler: Any, generator: torch.Generator) -> SanaJob:
         job = super().create_job(request, scheduler, generator)
@@ -72,9 +81,12 @@ class SanaVideoDenoiser(SanaDenoiser):
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         return self.run_transformer(*inputs).float()
 
+    def compiled_modules(self) -> Iterable[torch.nn.Module]:
+        return self._blocks
+
     def compile_examples(self) -> list[list[ImageInput]]:
-        """Videos from text and from a picture, guided and not."""
-        from_text = VideoInput(prompt="A", seed=0, width=832, height=480, num_frames=9, fps=_CAPABILITIES.fps)
+        """From text and from a picture, guided and not. PyTorch tunes for their size, so that is the default one."""
+        from_text = VideoInput(prompt="A", seed=0, num_frames=_CAPABILITIES.default_frames, fps=_CAPABILITIES.fps)
         from_picture = from_text.with_sources([np.zeros((64, 96, 3), np.uint8)])
         return [[replace(video, guidance_scale=scale)] for video in (from_text, from_picture) for scale in (1, 2)]
 

@@ -1,5 +1,6 @@
 """Compilation and CUDA graphs, which must change no picture, and the step cache and FP8, which change it a little."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,14 +16,16 @@ from omni_serve.models.image.gelu import fuse_gelu
 from omni_serve.models.image.step_cache import StepCache
 from omni_serve.models.qwen_image.network import QwenImage
 from omni_serve.models.sana.network import Sana
+from omni_serve.models.sana.video import ASPECT_RATIO_480_BIN, SanaVideo
 from omni_serve.pipeline.config import DiffusionOptions, load_config, shipped_configs
 from omni_serve.pipeline.measurement import Device, measure
 from omni_serve.pipeline.stage import StageContext
 from omni_serve.tasks.image.adapter import ImageInput
-from tests.support.diffusion import MOST_DIFFERENCE, difference, write_qwen_image, write_sana
+from omni_serve.tasks.video.adapter import VideoInput
+from tests.support.diffusion import MOST_DIFFERENCE, difference, write_qwen_image, write_sana, write_sana_video
 from tests.support.drawing import draw
 
-NETWORKS = {"sana": Sana, "sprint": Sana, "qwen_image": QwenImage}
+NETWORKS = {"sana": Sana, "sprint": Sana, "sana_video": SanaVideo, "qwen_image": QwenImage}
 UNGUIDED = ImageInput(prompt="A fox", seed=1, width=512, height=512, num_inference_steps=2, guidance_scale=1)
 GUIDED = replace(UNGUIDED, prompt="Ice on a lake, under the northern lights", guidance_scale=3, true_cfg_scale=3)
 BATCHES = [
@@ -43,6 +46,7 @@ def folders(tmp_path_factory):
     return {
         "sana": write_sana(folder / "sana"),
         "sprint": write_sana(folder / "sprint", sprint=True),
+        "sana_video": write_sana_video(folder / "sana_video", num_layers=2),
         "qwen_image": write_qwen_image(folder / "qwen_image"),
     }
 
@@ -88,6 +92,23 @@ def test_what_is_compiled_and_captured_at_start_serves_every_batch(load, monkeyp
     monkeypatch.setattr(ShapeGraphs, "__call__", call)
     assert max(map(relative_error, predictions(denoiser), expected)) < 1e-5
     assert used == have_graphs
+
+
+@torch.no_grad()
+def test_sana_videos_blocks_are_compiled_once_for_each_kind_of_video(load, monkeypatch):
+    """On a CPU, the choice of a convolution's kernel ties a trace to fewer than 16 latent frames, or to more."""
+    monkeypatch.setitem(ASPECT_RATIO_480_BIN, "0.57", [32.0, 48.0])
+    monkeypatch.setitem(ASPECT_RATIO_480_BIN, "1.0", [64.0, 64.0])
+    denoiser = load("sana_video").denoiser
+    usual = VideoInput(prompt="A fox", seed=1, width=832, height=480, num_frames=81, fps=16)
+    longest = replace(usual, width=640, height=640, num_frames=129).with_sources([np.zeros((64, 64, 3), np.uint8)])
+    jobs = [denoiser.prepare_input(video) for video in (usual, longest)]
+    expected = [denoiser.predict([job]) for job in jobs]
+    traced = []
+    denoiser.compile(cuda_graphs=True, backend=lambda graph, _: traced.append(graph) or graph.forward)
+    assert len(traced) == 4
+    torch.compiler.set_stance("fail_on_recompile")
+    torch.testing.assert_close([denoiser.predict([job]) for job in jobs], expected)
 
 
 @pytest.mark.gpu
