@@ -24,6 +24,7 @@ WRITERS = {
     "minimax-music3": "speech:write_minimax_music3",
     "sana": "images:write_sana",
     "qwen-image": "images:write_qwen_image",
+    "qwen-image-edit": "images:write_qwen_image_edit",
     "glm-image": "images:write_glm_image",
     "bagel": "images:write_bagel",
     "sana-video": "images:write_sana_video",
@@ -34,7 +35,7 @@ WRITERS = {
     "minicpm-o": "chat:write_minicpm_o",
     "step-audio2": "chat:write_step_audio2",
 }
-"""By the name of the model's stage config. Each is imported only when it is used, as only some need diffusers."""
+"""Named after the models' stage configs. Each is imported only when it is used, as only some need diffusers."""
 QWEN3_TTS = ("0.6B-Base", "0.6B-CustomVoice", "1.7B-Base", "1.7B-CustomVoice", "1.7B-VoiceDesign")
 
 

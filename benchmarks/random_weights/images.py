@@ -34,23 +34,16 @@ def write_sana(data: Path, folder: Path, tensors: TensorWriter) -> None:
 
 
 def write_qwen_image(data: Path, folder: Path, tensors: TensorWriter) -> None:
-    """With Qwen2.5-VL-7B."""
-    source = data / "diffusion/Qwen-Image"
-    text = {"hidden_size": 3584, "intermediate_size": 18_944, "num_hidden_layers": 28}
-    text |= {"num_attention_heads": 28, "num_key_value_heads": 4}
-    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
-    config = transformers.Qwen2_5_VLConfig(
-        text_config=text | {"rope_parameters": rope}, vision_config={"hidden_size": 1280}
-    )
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(source / "scheduler")
-    with torch.device("meta"):
-        networks = {
-            "text_encoder": transformers.Qwen2_5_VLForConditionalGeneration(config),
-            "transformer": _build(diffusers.QwenImageTransformer2DModel, source / "transformer"),
-            "vae": diffusers.AutoencoderKLQwenImage(),
-        }
-    pipeline = diffusers.QwenImagePipeline(tokenizer=_qwen_tokenizer(data), scheduler=scheduler, **networks)
+    pipeline = diffusers.QwenImagePipeline(**_qwen_image_parts(data))
     _save(pipeline, folder, tensors, checkpoints.draw)
+
+
+def write_qwen_image_edit(data: Path, folder: Path, tensors: TensorWriter) -> None:
+    """As Qwen-Image-Edit-2511."""
+    parts = _qwen_image_parts(data, zero_cond_t=True)
+    images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen2VLVideoProcessor()
+    processor = transformers.Qwen2VLProcessor(images, parts["tokenizer"], videos)
+    _save(diffusers.QwenImageEditPlusPipeline(processor=processor, **parts), folder, tensors, checkpoints.draw)
 
 
 def write_glm_image(data: Path, folder: Path, tensors: TensorWriter) -> None:
@@ -100,7 +93,7 @@ def write_sana_video(data: Path, folder: Path, tensors: TensorWriter) -> None:
     with torch.device("meta"):
         networks = {
             "text_encoder": transformers.Gemma2Model(transformers.Gemma2Config()),
-            "transformer": diffusers.SanaVideoTransformer3DModel(),
+            "transformer": diffusers.SanaVideoTransformer3DModel(mlp_ratio=3.0),
             "vae": diffusers.AutoencoderKLWan(),
         }
     pipeline = diffusers.SanaVideoPipeline(tokenizer=_gemma_tokenizer(data), scheduler=scheduler, **networks)
@@ -148,8 +141,29 @@ def with_t5(name: str, noise: torch.Tensor) -> torch.Tensor:
     return checkpoints.draw(name, noise) * (_T5_HEAD_DIM**-0.5 if name.endswith("SelfAttention.q.weight") else 1)
 
 
-def _build(network_class: Any, config_folder: Path) -> torch.nn.Module:
-    return network_class.from_config(network_class.load_config(config_folder))
+def _build(network_class: Any, config_folder: Path, **changes: object) -> torch.nn.Module:
+    return network_class.from_config(network_class.load_config(config_folder) | changes)
+
+
+def _qwen_image_parts(data: Path, zero_cond_t: bool = False) -> dict[str, Any]:
+    """With Qwen2.5-VL-7B."""
+    source = data / "diffusion/Qwen-Image"
+    text = {"hidden_size": 3584, "intermediate_size": 18_944, "num_hidden_layers": 28}
+    text |= {"num_attention_heads": 28, "num_key_value_heads": 4}
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=text | {"rope_parameters": rope}, vision_config={"hidden_size": 1280}
+    )
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(source / "scheduler")
+    with torch.device("meta"):
+        networks = {
+            "text_encoder": transformers.Qwen2_5_VLForConditionalGeneration(config),
+            "transformer": _build(
+                diffusers.QwenImageTransformer2DModel, source / "transformer", zero_cond_t=zero_cond_t
+            ),
+            "vae": diffusers.AutoencoderKLQwenImage(),
+        }
+    return {"tokenizer": _qwen_tokenizer(data), "scheduler": scheduler, **networks}
 
 
 def _qwen_tokenizer(data: Path) -> Any:

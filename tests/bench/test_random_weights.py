@@ -55,7 +55,7 @@ def test_a_full_size_checkpoint_is_recognised_and_complete_and_fits_an_h100(name
     write(name, published, folder, HollowWriter("cpu"))
     registry, source = Registry(), Checkpoint(str(folder))
     path = registry.stage_config_for(source)
-    assert path.stem == name
+    assert path.stem == name.removesuffix("-edit")
     config = assign_devices(load_config(path, [f"*.model={folder}"]), gpus=1)
     assert registry.family(config.stages[0].network.partition(".")[0]).fetch(source) == folder
     networks = {stage.name: registry.network(stage.network)[1] for stage in config.stages}

@@ -80,10 +80,10 @@ def test_sana(published):
 
 
 def test_sana_video():
-    """The classes' defaults are the published sizes. The VAE runs in float32."""
+    """But for `mlp_ratio`, the classes' defaults are the published sizes. The VAE runs in float32."""
     vae = build(diffusers.AutoencoderKLWan).float()
     per_pixel = peak_of(lambda: vae.decode(empty(1, 16, 3, 60, 104).float())) / (480 * 832) / 96
-    transformer = build(diffusers.SanaVideoTransformer3DModel, num_layers=2)
+    transformer = build(diffusers.SanaVideoTransformer3DModel, num_layers=2, mlp_ratio=3.0)
     timesteps = empty(2, 1, 21, 30, 52)  # One for each patch, as with a first frame.
     per_token = peak_of(lambda: transformer(empty(2, 16, 21, 60, 104), empty(2, 300, 2304), timesteps)) / 65520 / 2240
     assert per_pixel <= sana_video.ELEMENTS_PER_PIXEL_AND_CHANNEL <= 2 * per_pixel
