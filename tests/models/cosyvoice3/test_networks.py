@@ -21,6 +21,7 @@ from omni_serve.pipeline.messages import Codes
 from omni_serve.pipeline.stage import StageContext
 from tests.support.cosyvoice3 import CASES, ORACLE, assert_audio_is, noise, samples_of, write_tiny
 from tests.support.precision import signal_to_noise
+from tests.support.reproducible import on_any_processor
 from tests.support.streams import joined, run
 
 
@@ -58,10 +59,13 @@ def flow_input(reference, name, *, raw, streamed, piece):
     return [flow_prompt(reference, name, raw=raw, streamed=streamed).pack(), *pieces]
 
 
-def test_a_clip_is_encoded_as_the_official_front_end_does(reference):
-    samples = samples_of(CASES["instruct"].clip)
-    encoded = reference.encode(samples)
+def encode_with_features(folder, samples):
     features = whisper_mel(resample(torch.from_numpy(samples), 24_000, 16_000), 128)
+    return build(Reference, folder).encode(samples), features.numpy()
+
+
+def test_a_clip_is_encoded_as_the_official_front_end_does(folder):
+    encoded, features = on_any_processor(encode_with_features, folder, samples_of(CASES["instruct"].clip))
     np.testing.assert_allclose(features[::16], ORACLE["whisper_mel"], atol=1e-5)
     np.testing.assert_array_equal(encoded.reference_codes[:, 0], ORACLE["reference_codes"])
     np.testing.assert_allclose(encoded.reference_mel[::3], ORACLE["reference_mel"], atol=1e-5)

@@ -27,6 +27,7 @@ from tests.oracle.cases import Clip
 from tests.support import glm_tts as tiny
 from tests.support.cosyvoice3 import noise, samples_of
 from tests.support.precision import signal_to_noise
+from tests.support.reproducible import on_any_processor
 from tests.support.streams import joined, run
 
 ORACLE = tiny.read_oracle()
@@ -70,8 +71,12 @@ def whole_span(mel):
     return MelSpan(mel=mel, start=0, stop=len(mel) * FRAME_SAMPLES, fade=0)
 
 
-def test_a_clip_is_encoded_as_the_official_front_end_does(reference):
-    encoded = reference.encode(samples_of(tiny.CASES["three_blocks"].clip))
+def encode(folder, samples):
+    return build(Reference, folder).encode(samples)
+
+
+def test_a_clip_is_encoded_as_the_official_front_end_does(folder):
+    encoded = on_any_processor(encode, folder, samples_of(tiny.CASES["three_blocks"].clip))
     np.testing.assert_array_equal(encoded.reference_codes[:, 0], ORACLE["reference_codes"])
     np.testing.assert_allclose(encoded.reference_mel[::3], ORACLE["reference_mel"], atol=1e-5)
     np.testing.assert_allclose(encoded.speaker_embedding, ORACLE["speaker_embedding"], atol=1e-5)
