@@ -48,6 +48,8 @@ _GRAPH_SIDE = 512
 _GRAPH_ROWS = 2
 _GRAPH_TEXT_LENGTHS = (32, 64, 128, 192, 256)
 """For a graph, prompts are padded to the next of these."""
+_CACHED_GRIDS = 128
+"""diffusers keeps the rotary angles of this many grids on the device, as complex64."""
 ELEMENTS_PER_TOKEN_AND_CHANNEL = 24
 """The transformer's activations, for each token of a batch and each channel of its width."""
 ELEMENTS_PER_PIXEL_AND_CHANNEL = 24
@@ -326,4 +328,9 @@ class QwenImage(TransformerNetwork):
         )
         modulations = STEPS_AT_ONCE * transformer["num_layers"] * VECTORS_PER_BLOCK * hidden_size
         per_stream = footprint.per_stream + modulations * getattr(torch, dtype).itemsize
-        return replace(footprint, per_stream=per_stream)
+        rotary = rotary_cache_bytes(transformer["attention_head_dim"])
+        return replace(footprint, fixed=footprint.fixed + rotary, per_stream=per_stream)
+
+
+def rotary_cache_bytes(head_size: int) -> int:
+    return _CACHED_GRIDS * (MAX_PIXELS // 16**2) * (head_size // 2) * torch.complex64.itemsize

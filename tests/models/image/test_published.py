@@ -6,6 +6,7 @@ import weakref
 import diffusers
 import pytest
 import torch
+from diffusers.models.transformers.transformer_qwenimage import QwenEmbedRope
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -99,6 +100,14 @@ def test_qwen_image(published):
     per_token = peak_of(lambda: transformer(empty(1, 4096, 64), empty(1, 512, 3584), **inputs)) / 4096 / 3072
     assert per_pixel <= qwen_image.ELEMENTS_PER_PIXEL_AND_CHANNEL <= 2 * per_pixel
     assert per_token <= qwen_image.ELEMENTS_PER_TOKEN_AND_CHANNEL <= 2 * per_token
+
+
+def test_qwen_images_plan_covers_the_rotary_angles_that_diffusers_keeps():
+    rope = QwenEmbedRope(theta=10_000, axes_dim=[16, 56, 56], scale_rope=True)
+    with PeakMemory() as memory:
+        for height in range(30, 230):  # More grids than it keeps, each with nearly the largest area.
+            rope([[(1, height, 96**2 // height)]], max_txt_seq_len=1, device="meta")
+    assert memory.peak * torch.bfloat16.itemsize == pytest.approx(qwen_image.rotary_cache_bytes(head_size=128), rel=0.05)
 
 
 @pytest.mark.parametrize("widths", [[128, 256, 512, 512], [128, 512, 1024, 1024]])
