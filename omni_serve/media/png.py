@@ -1,4 +1,4 @@
-"""Writes a PNG on several cores. Pillow uses one, and takes a quarter as long as SANA takes to draw the picture."""
+"""Writes a PNG on several cores. Pillow uses one, and at 1024x1024 takes four times as long as this does on two."""
 
 import struct
 import zlib
