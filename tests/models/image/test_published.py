@@ -107,7 +107,9 @@ def test_qwen_images_plan_covers_the_rotary_angles_that_diffusers_keeps():
     with PeakMemory() as memory:
         for height in range(30, 230):  # More grids than it keeps, each with nearly the largest area.
             rope([[(1, height, 96**2 // height)]], max_txt_seq_len=1, device="meta")
-    assert memory.peak * torch.bfloat16.itemsize == pytest.approx(qwen_image.rotary_cache_bytes(head_size=128), rel=0.05)
+    assert memory.peak * torch.bfloat16.itemsize == pytest.approx(
+        qwen_image.rotary_cache_bytes(head_size=128), rel=0.05
+    )
 
 
 @pytest.mark.parametrize("widths", [[128, 256, 512, 512], [128, 512, 1024, 1024]])
