@@ -27,7 +27,7 @@ FAMILY = ModelFamily(
     description="Pictures from a prompt, with legible text in them, or edits of up to three pictures.",
     licence="Apache-2.0",
     published=tuple(
-        PublishedModel(f"Qwen/Qwen-Image{suffix}", memory_gib=66.4)
+        PublishedModel(f"Qwen/Qwen-Image{suffix}", memory_gib=67.0)
         for suffix in ("", "-2512", "-Edit", "-Edit-2509", "-Edit-2511")
     ),
 )
