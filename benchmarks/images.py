@@ -34,7 +34,7 @@ from PIL import Image
 from benchmarks.serving import serve
 from omni_serve.bench import images
 from omni_serve.bench.load import Load
-from omni_serve.bench.target import SENTENCES, Target
+from omni_serve.bench.target import SENTENCES
 
 SEED = 0
 WARM_UP = {"num_inference_steps": 2}
@@ -136,7 +136,8 @@ def main(options: argparse.Namespace) -> None:
                 result["difference_of_255"] = {"mean": round(differences.mean(), 2), "max": int(differences.max())}
             print(json.dumps(result), flush=True)
             for clients in options.clients:
-                load = images.measure(Target(str(http.base_url), None, fields), Load(clients=clients), options.seconds)
+                target = images.ImageTarget(str(http.base_url), None, fields)
+                load = images.measure(target, Load(clients=clients), options.seconds)
                 print(json.dumps({"size": size} | asdict(asyncio.run(load))), flush=True)
 
 

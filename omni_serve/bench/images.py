@@ -18,8 +18,7 @@ _READ_TIMEOUT_SECONDS = 1800
 
 
 class ImageTarget(Target):
-    def __post_init__(self) -> None:
-        Target(self.url, self.api_key, {})  # It checks the address. Its rules for the fields are those of speech.
+    def _check_fields(self) -> None:
         if self.fields.get("stream"):
             raise StartupError("--extra cannot set `stream`: with --images, whole replies are timed.")
 

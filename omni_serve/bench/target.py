@@ -45,6 +45,10 @@ class Target:
     def __post_init__(self) -> None:
         if not self.url.lower().startswith(("http://", "https://")):
             raise StartupError(f"--url must begin with http:// or https://, as in http://{self.url}")
+        self._check_fields()
+
+    def _check_fields(self) -> None:
+        """Refuses those that would change how replies must be read."""
         required_fields = {
             "response_format": self.format.name,
             "stream_format": "audio",
