@@ -144,6 +144,13 @@ def write_qwen_image(folder, pipeline="QwenImagePipeline"):
     return folder
 
 
+def kl_vae(**options):
+    return diffusers.AutoencoderKL(
+        block_out_channels=(4,) * 4, down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4, norm_num_groups=2, **options,
+    )  # fmt: skip
+
+
 def write_sdxl(folder):
     torch.manual_seed(0)
     alphabet = sorted(ByteLevel.alphabet())
@@ -159,10 +166,7 @@ def write_sdxl(folder):
         attention_head_dim=2, addition_embed_type="text_time", addition_time_embed_dim=4,
         projection_class_embeddings_input_dim=32,
     )  # fmt: skip
-    vae = diffusers.AutoencoderKL(
-        block_out_channels=(4,) * 4, down_block_types=("DownEncoderBlock2D",) * 4,
-        up_block_types=("UpDecoderBlock2D",) * 4, norm_num_groups=2,
-    )  # fmt: skip
+    vae = kl_vae()
     diffusers.StableDiffusionXLPipeline(
         vae=vae,
         text_encoder=transformers.CLIPTextModel(text),

@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests.support.diffusion import lively, oracle, pipeline_of
+from tests.support.diffusion import kl_vae, lively, oracle, pipeline_of
 
 NUM_CODES = 64
 HEAD_ROWS = NUM_CODES + 8
@@ -67,11 +67,7 @@ def write_tiny(folder):
         time_embed_dim=16, condition_dim=4, prior_vq_quantizer_codebook_size=NUM_CODES,
     )  # fmt: skip
     lively(transformer).prior_token_embedding.weight.data *= 8
-    vae = diffusers.AutoencoderKL(
-        block_out_channels=(4,) * 4, down_block_types=("DownEncoderBlock2D",) * 4,
-        up_block_types=("UpDecoderBlock2D",) * 4, norm_num_groups=2, mid_block_add_attention=False,
-        latents_mean=[0.3, -0.5, 0.1, 0.7], latents_std=[1.5, 2.5, 0.8, 1.1],
-    )  # fmt: skip
+    vae = kl_vae(mid_block_add_attention=False, latents_mean=[0.3, -0.5, 0.1, 0.7], latents_std=[1.5, 2.5, 0.8, 1.1])
     diffusers.GlmImagePipeline(
         tokenizer=transformers.ByT5Tokenizer(),
         processor=tiny_processor,

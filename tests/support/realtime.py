@@ -100,6 +100,15 @@ class Client:
         self.send("response.create", response=response)
         return self.until("response.done")
 
+    def speak_and_hear_the_start(self, samples):
+        """The reply is cancelled at its first sound, since a talker with random weights would not end it."""
+        self.append(samples)
+        self.ask("input_audio_buffer.commit", "input_audio_buffer.committed")
+        self.send("response.create", response={"max_output_tokens": 3})
+        events = self.until("response.output_audio.delta")
+        self.send("response.cancel")
+        return events + self.until("response.done")
+
     def recall(self):
         """The request that the scripted model would get next, without the message that asks for it."""
         item_id = self.write("recall")["item"]["id"]

@@ -7,7 +7,7 @@ import transformers
 from omni_serve.models.diffusers_pipeline.network import Pipeline
 from omni_serve.pipeline.messages import Progress
 from omni_serve.tasks.image.adapter import ImageInput, Picture
-from tests.support.diffusion import MOST_DIFFERENCE, difference, lively, oracle
+from tests.support.diffusion import MOST_DIFFERENCE, difference, kl_vae, lively, oracle
 from tests.support.drawing import load
 
 
@@ -20,10 +20,7 @@ def write_pixart(folder):
         sample_size=32, num_layers=1, num_attention_heads=2, attention_head_dim=4, cross_attention_dim=8,
         caption_channels=8,
     )  # fmt: skip
-    vae = diffusers.AutoencoderKL(
-        block_out_channels=(4,) * 4, down_block_types=("DownEncoderBlock2D",) * 4,
-        up_block_types=("UpDecoderBlock2D",) * 4, norm_num_groups=2,
-    )  # fmt: skip
+    vae = kl_vae()
     diffusers.PixArtSigmaPipeline(
         tokenizer=tokenizer,
         text_encoder=transformers.T5EncoderModel(text),

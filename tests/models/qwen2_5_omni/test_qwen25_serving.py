@@ -218,12 +218,7 @@ def test_markup_in_a_message_stays_text(server):
 def test_a_live_call_hears_and_speaks_with_qwens_prompt(server):
     with realtime.call(server, session=realtime.audio_input(turn_detection=None)) as client:
         assert client.first["session"]["instructions"] == QWENS_PROMPT
-        client.append((decode(Clip(1, 24_000).wav())[0] * 32767).astype(np.int16))
-        client.ask("input_audio_buffer.commit", "input_audio_buffer.committed")
-        client.send("response.create", response={"max_output_tokens": 3})
-        events = client.until("response.output_audio.delta")
-        client.send("response.cancel")
-        events += client.until("response.done")
+        events = client.speak_and_hear_the_start((decode(Clip(1, 24_000).wav())[0] * 32767).astype(np.int16))
     assert np.frombuffer(realtime.audio_in(events), "<i2").std() > 100
     assert len(realtime.of_type(events, "response.output_audio_transcript.delta")) > 0
     assert server.wait_until_idle()["kv_cache_usage_ratio", "talker"] == 0

@@ -291,12 +291,7 @@ def test_a_videos_sound_is_heard_beside_a_silent_video(server):
 
 def test_a_live_call_hears_and_speaks(server):
     with realtime.call(server, session=realtime.audio_input(turn_detection=None)) as client:
-        client.append((decode(Clip(1, 24_000).wav())[0] * 32767).astype(np.int16))
-        client.ask("input_audio_buffer.commit", "input_audio_buffer.committed")
-        client.send("response.create", response={"max_output_tokens": 3})
-        events = client.until("response.output_audio.delta")
-        client.send("response.cancel")
-        events += client.until("response.done")
+        events = client.speak_and_hear_the_start((decode(Clip(1, 24_000).wav())[0] * 32767).astype(np.int16))
     assert np.frombuffer(realtime.audio_in(events), "<i2").std() > 100
     assert realtime.of_type(events, "response.output_audio_transcript.delta")
     server.wait_until_idle()
