@@ -143,8 +143,10 @@ CONTRACT = {
         "(engine_client, models, response_role, online_renderer=, enable_prompt_tokens_details=, request_logger=,"
         " chat_template=, chat_template_content_format=, enable_auto_tools=, tool_parser=, reasoning_parser=)",
         "create_chat_completion(request)",
+        "_get_top_logprobs(logprobs)",
         "parser_cls",
     ],
+    "vllm.logprobs.Logprob": ["logprob"],
     "vllm.entrypoints.openai.models.protocol.BaseModelPath": ["(name, model_path)"],
     "vllm.entrypoints.openai.models.serving.OpenAIServingModels": ["(engine_client, base_model_paths)"],
     "vllm.entrypoints.serve.engine.protocol.ErrorResponse": ["error model_dump"],

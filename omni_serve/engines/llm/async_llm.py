@@ -21,9 +21,9 @@ from omni_serve.engines.vllm_compat.serving import (
     AsyncLLM,
     BaseModelPath,
     ChatCompletionRequest,
+    ChatServing,
     ErrorResponse,
     OnlineRenderer,
-    OpenAIServingChat,
     OpenAIServingModels,
     RequestOutputKind,
     SamplingParams,
@@ -56,7 +56,7 @@ class StockLlm:
         self._stage = stage
         self._tool_parser = arguments.pop("tool_parser", None)
         self._content_format = arguments.pop("content_format", "auto")
-        self._servings: dict[str, OpenAIServingChat] = {}  # By the name that their replies give as `model`.
+        self._servings: dict[str, ChatServing] = {}  # By the name that their replies give as `model`.
         self._reasoning_parser = arguments.get("reasoning_parser", "")
         cudagraph_config: dict[str, Any] = {"cudagraph_mode": "FULL_DECODE_ONLY"}
         text_only = arguments.pop("text_only", False)
@@ -89,7 +89,7 @@ class StockLlm:
             return load_chat_template(self._stage.chat_template)
         return read_template(StageContext.of(self._stage).folder) or None
 
-    def _create_serving(self, name: str) -> OpenAIServingChat:
+    def _create_serving(self, name: str) -> ChatServing:
         engine = self.engine
         common = {
             "request_logger": None,
@@ -102,7 +102,7 @@ class StockLlm:
         models = OpenAIServingModels(engine, [BaseModelPath(name, engine.model_config.model)])
         # A request's `mm_processor_kwargs` are the adapter's. A caller's are not passed on.
         renderer = OnlineRenderer(engine.model_config, engine.renderer, trust_request_mm_kwargs=True, **common)
-        return OpenAIServingChat(
+        return ChatServing(
             engine, models, "assistant", online_renderer=renderer, enable_prompt_tokens_details=True, **common
         )
 

@@ -137,6 +137,18 @@ def test_steps_that_cut_through_a_video_and_its_sound_keep_each_token_in_place(s
     np.testing.assert_allclose(logprobs, expected["video", "logprobs"], rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("count", [1, 5])
+def test_top_logprobs_are_the_likeliest_tokens_in_order_whichever_is_drawn(server, expected, count, stream):
+    fields = {"max_tokens": 1, "logit_bias": {"40": 100}, "logprobs": True, "top_logprobs": count, "stream": stream}
+    reply = server.sdk.chat.completions.create(model="gpt-audio", messages=messages("text", PARTS), **fields)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    (drawn,) = [token for choice in choices if choice.logprobs for token in choice.logprobs.content]
+    likeliest = expected["text", "logprobs"]
+    assert drawn.logprob < likeliest[-1] - 0.1
+    np.testing.assert_allclose([one.logprob for one in drawn.top_logprobs], likeliest[:count], rtol=0, atol=1e-4)
+
+
 def test_they_still_do_together_and_from_the_prefix_cache(server, expected):
     assert_official(server, ["everything"], expected)
     before = server.wait_until_idle()["cached_tokens_total", "thinker"]
