@@ -2,8 +2,9 @@
 
 import io
 import struct
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,8 @@ _MAX_DECODED_PIXELS = 4096 * 4096
 _CONVERSION_QUALITY = 95
 _MAX_PNG_METADATA_BYTES = 2**24
 """Of one compressed chunk. An editor's history or a colour profile can exceed Pillow's own limit of 1 MiB."""
+_WHITE_IS_ZERO = 0
+"""A TIFF's photometric interpretation."""
 _DECODER_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError)
 """Each of Pillow's decoders has its own."""
 
@@ -131,13 +134,23 @@ def _with_eight_bits(image: "Image") -> "Image":
 
     if image.mode.startswith("I;16"):
         levels = np.asarray(image)
-        grey = Image.fromarray((levels / 257).round().astype(np.uint8))
+        black, white = _black_and_white(image)
+        grey = Image.fromarray(((levels - black) * (255 / (white - black))).round().astype(np.uint8))
         if "transparency" in image.info:
             grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
         return grey
     if image.mode in ("I", "F"):
         raise ImageError("has 32-bit samples, whose range is not known. Save it with 8 or 16 bits.")
     return image
+
+
+def _black_and_white(grey: "Image") -> tuple[float, float]:
+    """Their levels. Above 8 bits, Pillow leaves a TIFF's samples as stored: with 12 bits, or with zero for white."""
+    from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, TiffImageFile
+
+    tags: Mapping[int, Any] = grey.tag_v2 if isinstance(grey, TiffImageFile) else {}
+    highest = 2.0 ** tags.get(BITSPERSAMPLE, (16,))[0] - 1
+    return (highest, 0.0) if tags.get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO else (0.0, highest)
 
 
 def _to_srgb(image: "Image", profile: bytes | None) -> "Image":

@@ -8,6 +8,7 @@ import numpy as np
 import pillow_heif
 import pytest
 from PIL import Image, ImageCms, PngImagePlugin
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
 
 from omni_serve.media.images import ImageError, convert_to_jpeg, decode_image, decode_mask, encode_image, image_size
 from tests.support.diffusion import difference, photo, saved
@@ -47,6 +48,19 @@ def test_a_picture_is_turned_upright(orientation, image_format):
 )
 def test_every_mode_gives_the_same_colours(image, image_format, looks_like):
     assert difference(decode_image(saved(image, image_format)), np.asarray(looks_like.convert("RGB"))) == 0
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+def test_a_16_bit_tiff_whose_zero_is_white_is_not_a_negative(compression):
+    stored = Image.fromarray(np.array([[0, 0x4040, 0xFFFF]], np.uint16))
+    file = saved(stored, "tiff", tiffinfo={PHOTOMETRIC_INTERPRETATION: 0}, compression=compression)
+    assert decode_image(file)[0, :, 0].tolist() == [255, 191, 0]
+
+
+def test_a_12_bit_tiff_is_as_bright_as_it_looks():
+    file = saved(Image.frombytes("I;16", (2, 1), bytes.fromhex("fff40400")), "tiff")
+    sixteen, twelve = (struct.pack("<HHIH", BITSPERSAMPLE, 3, 1, bits) for bits in (16, 12))  # Pillow cannot write 12.
+    assert decode_image(file.replace(sixteen, twelve))[0, :, 0].tolist() == [255, 64]
 
 
 def test_what_is_transparent_is_white_whatever_colour_it_hides():
