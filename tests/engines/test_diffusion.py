@@ -199,9 +199,10 @@ def test_a_failed_job_is_freed_without_the_garbage_collector(method, monkeypatch
         gc.enable()
 
 
-def test_progress_is_reported_between_steps():
+def test_each_step_is_reported_and_the_last_before_its_result():
     harness = Harness()
     harness.add("a", 3, progress_label="adding")
     harness.finish()
     progress = [Progress.unpack(message.payload) for message in harness.sent if isinstance(message, Aside)]
-    assert [(each.activity, each.done, each.total) for each in progress] == [("adding", 1, 3), ("adding", 2, 3)]
+    assert [(each.activity, each.done, each.total) for each in progress] == [("adding", done, 3) for done in (1, 2, 3)]
+    assert [type(message) for message in harness.sent] == [Aside, Aside, Aside, Chunk]

@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -117,15 +117,19 @@ class DiffusionNetwork:
         return [self._predict([job])[0] for job in jobs]
 
     def _advance(self, session: _Session, job: Job, prediction: Any) -> Outcome:
+        output: Output | None
         try:
             self.denoiser.advance(job, prediction)
             job.step += 1
             if job.step >= job.num_steps:
                 session.job = None
-                return self.denoiser.decode(session.stream, job)
-            preview = self.denoiser.preview(job)
+                output = self.denoiser.decode(session.stream, job)
+            else:
+                preview = self.denoiser.preview(job)
+                output = None if preview is None else Output(preview)
         except Exception as error:
             return error
         if job.progress_label is None:
-            return None if preview is None else Output(preview)
-        return Output(preview, aside=Progress(activity=job.progress_label, done=job.step, total=job.num_steps).pack())
+            return output
+        progress = Progress(activity=job.progress_label, done=job.step, total=job.num_steps)
+        return replace(output or Output(None), aside=progress.pack())

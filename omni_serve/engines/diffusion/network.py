@@ -54,7 +54,7 @@ class Job:
     batch_key: Hashable = None
     """Only jobs with equal keys share a batch: for a network that cannot mix shapes."""
     progress_label: str | None = None
-    """If set, each step is reported to the caller under this name."""
+    """If set, each step is reported to the caller under this name, in place of any `aside` from `decode`."""
     step: int = 0
     """How many steps it has taken. The engine counts them."""
 

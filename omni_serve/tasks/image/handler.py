@@ -14,7 +14,6 @@ from omni_serve.media.images import Pixels, encode_image
 from omni_serve.pipeline.generation import Generate
 from omni_serve.pipeline.messages import Progress
 from omni_serve.pipeline.pacing import Playback
-from omni_serve.pipeline.payload import Payload
 from omni_serve.tasks.context import RequestContext
 from omni_serve.tasks.events import ImageDone, ImagePreview, ImageUsage
 from omni_serve.tasks.image.adapter import ImageAdapter, ImageInput, Picture
@@ -109,23 +108,14 @@ class ImageHandler:
 
         async def draw_one(index: int) -> None:
             seed = (image_input.seed + index) % 2**64
-            latest: Progress | None = None
-
-            def note_aside(aside: Payload) -> None:
-                nonlocal latest
-                note_progress(index, latest := Progress.unpack(aside))
-
             try:
                 async with turns:
                     playback = Playback(time.monotonic(), live=False)
                     with closing(self._generate(context.next_generation_id(), playback)) as generation:
-                        generation.on_aside = note_aside
+                        generation.on_aside = lambda aside: note_progress(index, Progress.unpack(aside))
                         generation.feed(replace(image_input, seed=seed).pack(), last=True)
                         async for payload in generation:
-                            picture = Picture.unpack(payload)
-                            if latest and not picture.is_preview:  # The last step sends the picture, and no report.
-                                note_progress(index, Progress(latest.activity, latest.total, latest.total))
-                            events.put_nowait(await self._encode(request, index, seed, picture))
+                            events.put_nowait(await self._encode(request, index, seed, Picture.unpack(payload)))
             except Exception as error:  # It is raised below, in the request's own task.
                 events.put_nowait(error)
 

@@ -65,8 +65,6 @@ class VideoHandler:
                 generation.on_aside = lambda aside: setattr(context, "progress", Progress.unpack(aside))
                 generation.feed(video_input.pack(), last=True)
                 (payload,) = [payload async for payload in generation]
-        if latest := context.progress:  # The last step sends the video, and no report.
-            context.progress = Progress(latest.activity, latest.total, latest.total)
         return VideoFiles.unpack(payload)
 
     async def warm_up(self, context: RequestContext) -> None:
