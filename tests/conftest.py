@@ -159,6 +159,18 @@ def steady_voice(folder):
     return folder
 
 
+def greedy_copy(checkpoint, folder):
+    """The checkpoint, but greedy unless a request sets a temperature. Voice design takes no seed."""
+    folder.mkdir()
+    for path in checkpoint.iterdir():
+        if path.name != "generation_config.json":
+            (folder / path.name).symlink_to(path)
+    config = json.loads((checkpoint / "generation_config.json").read_text())
+    config |= {"temperature": 0, "subtalker_temperature": 0}
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    return folder
+
+
 @pytest.fixture
 def steady_server(tmp_path_factory):
     """Piper, giving the same audio for the same text."""
@@ -271,8 +283,10 @@ def servers(tiny, tmp_path_factory):
     def get(name):
         if name not in started:
             task, shipped, *settings = SERVERS[name]
-            server = Server.tapped(tmp_path_factory.mktemp(name), tiny[task], shipped, *COMMON, *settings)
-            started[name] = stack.enter_context(server)
+            folder = tmp_path_factory.mktemp(name)
+            # About half of the tiny model's sampled readings run on, and five in a row would fail a voice's design.
+            checkpoint = greedy_copy(tiny[task], folder / "checkpoint") if task == "voice_design" else tiny[task]
+            started[name] = stack.enter_context(Server.tapped(folder, checkpoint, shipped, *COMMON, *settings))
         started[name].wait_until_ready().wait_until_idle()
         started[name].drain_tap()
         return started[name]

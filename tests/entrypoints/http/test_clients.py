@@ -22,11 +22,14 @@ def is_speech(wave, rate):
     return 1 < len(wave) / rate < 4 and wave.std() > 0.03
 
 
-def test_whisper_understands_what_the_sdk_gets(default_server, listener):
-    text = " ".join(SENTENCES[:5])
-    wave, rate = decode(default_server.sdk.audio.speech.create(**HELLO | {"input": text}).content)
-    assert word_error_rate([text], [listener.transcribe((wave * 32767).astype(np.int16), rate)]) <= 0.1
+def test_without_a_gpu_the_default_is_piper(default_server):
     assert "no CUDA GPU, so serving Piper" in default_server.log
+
+
+def test_whisper_understands_what_the_sdk_gets(steady_server, listener):
+    text = " ".join(SENTENCES[:5])
+    wave, rate = decode(steady_server.sdk.audio.speech.create(**HELLO | {"input": text}).content)
+    assert word_error_rate([text], [listener.transcribe((wave * 32767).astype(np.int16), rate)]) <= 0.1
 
 
 def test_open_webui(default_server):
@@ -137,7 +140,7 @@ def test_naris_load_generator(servers):
     fields = {"voice": "Ryan", "language": "English", "response_format": "pcm", "stream": True, "max_new_tokens": 4}
     model = server.sdk.models.list().data[0].id
     reply = server.post(
-        {"model": model, "input": "Hi", "non_streaming_mode": False, "stream_format": "audio", **fields}
+        {"model": model, "input": "Hi", "non_streaming_mode": False, "stream_format": "audio", "seed": 1, **fields}
     )
     assert (reply.headers["x-sample-rate"], len(reply.content), server.status("/health")) == ("24000", 4 * 3840, 200)
 

@@ -63,7 +63,8 @@ def test_a_language_is_the_same_in_any_spelling(servers):
 
 
 def test_a_seed_drives_all_16_codes_alone_batched_streamed_and_buffered(servers):
-    server, body = servers("custom_voice"), {"input": "Hi", "max_new_tokens": 6}
+    # The talker reads a token for each frame and cannot end before the text does, so every seed gives six frames.
+    server, body = servers("custom_voice"), {"input": "Hi, river.", "non_streaming_mode": False, "max_new_tokens": 6}
     drawn = server.post(body | {"response_format": "pcm"})
     seed, (alone,) = int(drawn.headers["x-seed"]), codes(server)
     with ThreadPoolExecutor() as pool:
@@ -161,7 +162,7 @@ def test_a_stream_that_is_preempted_while_it_waits_for_text_resumes_exactly(serv
         tell(socket, "input.text", text="Hi you ")
         heard = [receive(socket), receive(socket)]
         # Between them they need more cache than there is. The waiting stream must make way, or nobody could go on.
-        rival = {"input": "z" * 270, "max_new_tokens": 4, "extra_params": {"raw": True}}
+        rival = {"input": "z" * 270, "max_new_tokens": 4, "seed": 1, "extra_params": {"raw": True}}
         before = server.metrics()["preemptions_total", "talker"]
         assert len(server.speak(rival)) == 4 * 1920
         eventually(lambda: server.metrics()["preemptions_total", "talker"] > before, "the preemption", 10)
@@ -193,7 +194,7 @@ def test_later_segments_continue_from_the_first_and_a_designed_voice_from_its_sa
     voice = server.sdk.post(
         "/audio/voices", cast_to=httpx.Response, body={"name": "calm", "prompt": "A quiet voice.", "script_hint": "Hi."}
     )
-    *_, sample = codes(server)  # The seed is random, and a reading that runs on is made again.
+    (sample,) = codes(server)
     assert (voice.json()["type"], VoiceStore(server.voices_dir).read("calm")[0].voice_state) == (
         "prompt",
         {"text": "Hi.", "codes": sample},
@@ -204,6 +205,7 @@ def test_later_segments_continue_from_the_first_and_a_designed_voice_from_its_sa
         server.speak({"input": second, "max_new_tokens": 2, **extra})
         prompts.append(server.wait_until_idle()["prompt_tokens_total", "talker"] - before)
     assert prompts[1] - prompts[0] == len("Hi. ") + len(sample)
+    assert server.http.delete("/v1/audio/voices/calm").json()["deleted"]
 
 
 def test_token_counters_stay_true_under_cache_hits_preemption_and_abort(servers):

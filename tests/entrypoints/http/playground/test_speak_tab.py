@@ -129,11 +129,13 @@ def test_failures_appear_beside_their_cause_on_a_phone(scripted_server, visit):
 def test_a_take_repeats_from_its_seed_and_a_voice_is_designed(servers, visit):
     page = visit(server := servers("voice_design"))
     assert {"instructions", "language", "seed", "max_seconds"} < fields(page)
-    expect(page.get_by_text("Sampling", exact=True)).to_be_visible()
+    page.get_by_text("Sampling", exact=True).click()
+    page.locator("#speak-temperature").fill("0.9")  # This server is greedy without it.
     page.get_by_label("Voice and style").fill("A calm voice")
     page.get_by_label("Length limit").first.fill("0.8")
     take = make_take(page, "Hello there.")
     first = downloaded(take, "WAV")
+    expect(take).to_contain_text("Temperature 0.9")
     seed = figure(take, "Seed").inner_text()
     page.locator("#speak-form [name=input]").fill("A draft")
     press(take, "Reuse")
