@@ -115,20 +115,12 @@ def test_a_stored_voice_speaks_in_chat_and_in_a_call(server, oracle):
     session = {"type": "realtime", "max_output_tokens": 60, "audio": {"output": {"voice": "mine"}}}
     session["audio"]["input"] = {"turn_detection": None}
     with realtime.call(server, session=session) as client:
-
-        def is_heard():
+        for _ in range(2):
             client.append(Clip(0.6).wav()[44:])
             client.ask("input_audio_buffer.commit", "input_audio_buffer.committed")
             events = client.respond()
-            response = events[-1]["response"]
-            frames = response["usage"]["output_token_details"]["audio_tokens"]
-            assert len(realtime.audio_in(events)) == 2 * 960 * frames
-            assert frames > 0 or response["status"] == "completed"
-            return frames > 0
-
-        # A call takes no seed, and now and then the model ends its turn before the first code.
-        for _ in range(2):
-            assert any(is_heard() for _ in range(3))
+            frames = events[-1]["response"]["usage"]["output_token_details"]["audio_tokens"]
+            assert len(realtime.audio_in(events)) == 2 * 960 * frames > 0
     assert server.http.delete("/v1/audio/voices/mine").status_code == 200
 
 
