@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from omni_serve.media.images import Pixels, encode_image
 from omni_serve.pipeline.generation import Generate
 from omni_serve.pipeline.messages import Progress
 from omni_serve.pipeline.pacing import Playback
+from omni_serve.pipeline.payload import Payload
 from omni_serve.tasks.context import RequestContext
 from omni_serve.tasks.events import ImageDone, ImagePreview, ImageUsage
 from omni_serve.tasks.image.adapter import ImageAdapter, ImageInput, Picture
@@ -100,7 +102,8 @@ class ImageHandler:
         turns = asyncio.Semaphore(_PARALLEL_IMAGES)
         steps_done: dict[str, list[int]] = {}  # For each activity, in the order in which they began.
 
-        def note_progress(index: int, progress: Progress) -> None:
+        def note_progress(index: int, aside: Payload) -> None:
+            progress = Progress.unpack(aside)
             done = steps_done.setdefault(progress.activity, [0] * request.n)
             done[index] = progress.done
             if progress.activity == next(reversed(steps_done)):  # A picture that lags does not take the report back.
@@ -112,7 +115,7 @@ class ImageHandler:
                 async with turns:
                     playback = Playback(time.monotonic(), live=False)
                     with closing(self._generate(context.next_generation_id(), playback)) as generation:
-                        generation.on_aside = lambda aside: note_progress(index, Progress.unpack(aside))
+                        generation.on_aside = partial(note_progress, index)
                         generation.feed(replace(image_input, seed=seed).pack(), last=True)
                         async for payload in generation:
                             events.put_nowait(await self._encode(request, index, seed, Picture.unpack(payload)))
