@@ -65,14 +65,16 @@ def time_pipeline(options: argparse.Namespace) -> dict[str, Timed]:
     """In a process of its own, whose end frees the GPU."""
     import diffusers
     import torch
-    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.attention import sdpa_kernel
+
+    from omni_serve.models.image.attention import BACKENDS_WITHOUT_CUDNN
 
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     pipeline = diffusers.DiffusionPipeline.from_pretrained(options.folder, dtype=dtype).to(device)
     pipeline.set_progress_bar_config(disable=True)
     if isinstance(pipeline, diffusers.GlmImagePipeline):
         # cuDNN's attention would plan anew for each code, and make the first picture's time mostly that.
-        without_cudnn = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+        without_cudnn = sdpa_kernel(BACKENDS_WITHOUT_CUDNN)
         pipeline.vision_language_encoder.generate = without_cudnn(pipeline.vision_language_encoder.generate)
 
     def draw(**arguments: Any) -> Image.Image:

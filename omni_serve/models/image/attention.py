@@ -15,15 +15,15 @@ from omni_serve.kernels.support import capability
 _HOPPER = (9, 0)
 _MIN_TOKENS = 2048
 """A shorter row would not earn its plan back."""
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+BACKENDS_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def without_cudnn_attention() -> AbstractContextManager[Any]:
-    return sdpa_kernel(_WITHOUT_CUDNN)
+    return sdpa_kernel(BACKENDS_WITHOUT_CUDNN)
 
 
 def fastest_attention(device: torch.device, row_tokens: int) -> AbstractContextManager[Any]:
     """For a pass that is repeated at each step."""
     if capability(device) == _HOPPER and row_tokens >= _MIN_TOKENS:
-        return sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *_WITHOUT_CUDNN], set_priority=True)
+        return sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *BACKENDS_WITHOUT_CUDNN], set_priority=True)
     return without_cudnn_attention()
