@@ -2,6 +2,7 @@ import functools
 import gc
 import json
 import os
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -161,13 +162,8 @@ def steady_voice(folder):
 
 def greedy_copy(checkpoint, folder):
     """The checkpoint, but greedy unless a request sets a temperature. Voice design takes no seed."""
-    folder.mkdir()
-    for path in checkpoint.iterdir():
-        if path.name != "generation_config.json":
-            (folder / path.name).symlink_to(path)
-    config = json.loads((checkpoint / "generation_config.json").read_text())
-    config |= {"temperature": 0, "subtalker_temperature": 0}
-    (folder / "generation_config.json").write_text(json.dumps(config))
+    path = shutil.copytree(checkpoint, folder) / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"temperature": 0, "subtalker_temperature": 0}))
     return folder
 
 
