@@ -83,11 +83,11 @@ async def hear(http: aiohttp.ClientSession, body: dict[str, Any], listener: List
 
 
 async def measure(options: argparse.Namespace, load: Load) -> dict[str, Any]:
-    """Throughput runs from the first request to the last reply. Clients start at random times within a second."""
+    """Throughput runs from the first request to the last reply."""
     rng = random.Random()
     replies: list[Listener] = []
     failures: Counter[str] = Counter()
-    delays = [rng.random() for _ in range(load.clients - 1)]
+    delays = [rng.uniform(0, options.stagger) for _ in range(load.clients - 1)]
 
     async def send(due_at: float) -> bool:
         if delays:
@@ -126,6 +126,7 @@ if __name__ == "__main__":
     parser.add_argument("--clients", type=int, nargs="+", default=[], help="callers who each ask again at once")
     parser.add_argument("--rates", type=float, nargs="+", default=[], help="requests a second")
     parser.add_argument("--seconds", type=float, default=10, help="for how long each load starts requests")
+    parser.add_argument("--stagger", type=float, default=1, help="clients start within so many seconds")
     parser.add_argument("--audio-in", type=Path, help=f"ask with the first {QUESTION_SECONDS} s of this speech")
     parser.add_argument("--max-tokens", type=int, default=24)
     parser.add_argument("--frames", type=int, help="max_new_tokens, for a talker that never stops")
