@@ -8,6 +8,7 @@ import pytest
 import torch
 from torchaudio.functional import resample
 
+from omni_serve.engines.diffusion import packed_graphs
 from omni_serve.engines.diffusion.network import Job
 from omni_serve.layers.mel import whisper_mel
 from omni_serve.models.cosyvoice3.chunks import Chunker
@@ -22,6 +23,7 @@ from omni_serve.pipeline.stage import StageContext
 from tests.support.cosyvoice3 import CASES, ORACLE, assert_audio_is, noise, samples_of, write_tiny
 from tests.support.precision import signal_to_noise
 from tests.support.reproducible import on_any_processor
+from tests.support.simulated_gpu import simulated_gpu
 from tests.support.streams import joined, run
 
 
@@ -83,6 +85,16 @@ def test_the_flow_gives_the_official_chunked_mel_wherever_its_jobs_end(reference
         [68, 22],
         [90],
     ]
+    for output in outputs:
+        np.testing.assert_allclose(joined(output, Mel)[::5, ::3], ORACLE["mel"], atol=2e-5)
+
+
+def test_the_flows_cuda_graphs_give_the_official_mel_whatever_their_padding_last_held(folder, reference, monkeypatch):
+    monkeypatch.setattr(packed_graphs, "BATCH_FRAMES", 16 * packed_graphs.TILE_ROWS)
+    monkeypatch.setattr(packed_graphs, "GRAPH_TILES", (5, 16))
+    streams = [flow_input(reference, "zero_shot", raw=False, streamed=True, piece=piece) for piece in (1, 80)]
+    with simulated_gpu():
+        outputs = run(Flow(StageContext(folder, "cuda", "float32", max_concurrency=96, max_batch=8)), *streams)
     for output in outputs:
         np.testing.assert_allclose(joined(output, Mel)[::5, ::3], ORACLE["mel"], atol=2e-5)
 

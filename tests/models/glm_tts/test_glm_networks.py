@@ -10,6 +10,7 @@ import torch
 from torchaudio.functional import resample
 
 from omni_serve.engines.ar.network import SamplingBatch
+from omni_serve.engines.diffusion import packed_graphs
 from omni_serve.errors import GenerationError
 from omni_serve.layers.weights import Weights
 from omni_serve.models.glm_tts import files
@@ -28,6 +29,7 @@ from tests.support import glm_tts as tiny
 from tests.support.cosyvoice3 import noise, samples_of
 from tests.support.precision import signal_to_noise
 from tests.support.reproducible import on_any_processor
+from tests.support.simulated_gpu import simulated_gpu
 from tests.support.streams import joined, run
 
 ORACLE = tiny.read_oracle()
@@ -152,6 +154,18 @@ def test_the_talker_counts_as_playable_what_the_official_stream_has_sent(name, b
 
 def test_streams_whose_codes_come_at_once_share_batches_and_give_the_official_streams(reference, flow, vocoder):
     spans = run(flow, *(flow_input(reference, name) for name in tiny.CASES))
+    for name, output in zip(tiny.CASES, run(vocoder, *spans), strict=True):
+        tiny.assert_audio_is(joined(output), ORACLE[f"{name}/streamed"])
+
+
+def test_the_flows_cuda_graphs_give_the_official_streams_whatever_their_padding_last_held(
+    folder, reference, vocoder, monkeypatch
+):
+    monkeypatch.setattr(packed_graphs, "BATCH_FRAMES", 32 * packed_graphs.TILE_ROWS)
+    monkeypatch.setattr(packed_graphs, "GRAPH_TILES", (5, 12, 32))
+    streams = [flow_input(reference, name) for name in tiny.CASES]
+    with simulated_gpu():
+        spans = run(Flow(StageContext(folder, "cuda", "float32", max_concurrency=8, max_batch=16)), *streams)
     for name, output in zip(tiny.CASES, run(vocoder, *spans), strict=True):
         tiny.assert_audio_is(joined(output), ORACLE[f"{name}/streamed"])
 
