@@ -26,6 +26,7 @@ def server(checkpoint, tmp_path_factory):
     # Prompts, and the clips in them, take several steps. The cache is too small for four long replies.
     limits = ("max_context=768", "kv_cache_tokens=768", "max_step_tokens=64", "max_concurrency=6", "dtype=float32")
     settings = [part for limit in limits for part in ("--set", f"*.{limit}")]
+    settings += ["--set", "thinker.network=seeded.thinker"]
     with Server(tmp_path_factory.mktemp("server"), "serve", checkpoint, *settings) as server:
         yield server.wait_until_ready()
 
@@ -111,7 +112,7 @@ def test_a_stored_voice_speaks_in_chat_and_in_a_call(server, oracle):
     assert [voice["id"] for voice in listed] == ["default", "female", "mine"]
     assert_whole_is_official(oracle, "audio", speak(server, "audio", {"voice": "mine"}))
 
-    # A call's reply is sampled, and only two in five of its tokens are codes. A short one could have none.
+    # A call's reply is sampled, and an unseeded one could end before its first code.
     session = {"type": "realtime", "max_output_tokens": 60, "audio": {"output": {"voice": "mine"}}}
     session["audio"]["input"] = {"turn_detection": None}
     with realtime.call(server, session=session) as client:
