@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from pathlib import Path
 
+import joblib
 import torch
 from safetensors.torch import save_file
 
@@ -17,8 +18,8 @@ ToWeight = Callable[[str, torch.Tensor], torch.Tensor]
 TURN_MARK = 32
 """Far above any random weight. See `in_turns`."""
 _SHARD_BYTES = 2**31
-_SHARDS_AT_ONCE = 8
-"""With a GPU, where copying to the host and to the file takes longer than drawing."""
+_SHARDS_AT_ONCE = min(8, joblib.cpu_count())
+"""A shard keeps one core busy: with drawing it or, if a GPU does that, with copying it."""
 
 
 class TensorWriter:
@@ -41,7 +42,7 @@ class TensorWriter:
             shards[-1][name] = shape
             free_bytes -= size
         files = {f"{path.stem}-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
-        with ThreadPoolExecutor(_SHARDS_AT_ONCE if self.device == "cuda" else 1) as pool:
+        with ThreadPoolExecutor(_SHARDS_AT_ONCE) as pool:
             list(pool.map(lambda file: self.safetensors(path.with_name(file), files[file], to_weight, dtype), files))
         index = {
             "metadata": {"total_size": dtype.itemsize * sum(map(prod, listing.values()))},
