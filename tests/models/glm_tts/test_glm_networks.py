@@ -158,16 +158,14 @@ def test_streams_whose_codes_come_at_once_share_batches_and_give_the_official_st
         tiny.assert_audio_is(joined(output), ORACLE[f"{name}/streamed"])
 
 
-def test_the_flows_cuda_graphs_give_the_official_streams_whatever_their_padding_last_held(
-    folder, reference, vocoder, monkeypatch
-):
+def test_the_flows_cuda_graphs_change_no_mel_whatever_their_padding_last_held(folder, reference, flow, monkeypatch):
     monkeypatch.setattr(packed_graphs, "BATCH_FRAMES", 32 * packed_graphs.TILE_ROWS)
     monkeypatch.setattr(packed_graphs, "GRAPH_TILES", (5, 12, 32))
     streams = [flow_input(reference, name) for name in tiny.CASES]
     with simulated_gpu():
-        spans = run(Flow(StageContext(folder, "cuda", "float32", max_concurrency=8, max_batch=16)), *streams)
-    for name, output in zip(tiny.CASES, run(vocoder, *spans), strict=True):
-        tiny.assert_audio_is(joined(output), ORACLE[f"{name}/streamed"])
+        outputs = run(Flow(StageContext(folder, "cuda", "float32", max_concurrency=8, max_batch=16)), *streams)
+    for replayed, plain in zip(outputs, run(flow, *streams), strict=True):
+        np.testing.assert_allclose(joined(replayed, MelSpan), joined(plain, MelSpan), atol=2e-5)
 
 
 def test_the_vocoder_gives_the_official_audio_between_other_streams(vocoder):

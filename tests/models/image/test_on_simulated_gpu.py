@@ -26,7 +26,6 @@ from tests.support import bagel, glm_image, minimax_h3
 from tests.support.diffusion import (
     MOST_DIFFERENCE,
     difference,
-    frames_of,
     photo,
     write_qwen_image,
     write_sana,
@@ -99,7 +98,7 @@ def outputs(network, payloads):
         if outcome.payload and Picture.matches(outcome.payload):
             yield Picture.unpack(outcome.payload).pixels
         elif outcome.payload:
-            yield frames_of(VideoFiles.unpack(outcome.payload).video)
+            yield np.frombuffer(VideoFiles.unpack(outcome.payload).video, np.uint8)
 
 
 @pytest.fixture
@@ -114,6 +113,8 @@ def uncompiled(monkeypatch):
 def test_a_simulated_gpu_gives_the_cpus_pictures(name, tmp_path, monkeypatch, uncompiled):
     write, load_encoder, network_class, requests = MODELS[name]
     folder = write(tmp_path)
+    # H.264 would magnify a difference in rounding.
+    monkeypatch.setattr("omni_serve.models.image.videos.encode_video", lambda frames, *_: np.stack([*frames]).tobytes())
     monkeypatch.setattr(qwen_image, "_DEFAULT_SIDE", 128)  # These three are for speed.
     monkeypatch.setattr(qwen_image, "_GRAPH_SIDE", 128)
     monkeypatch.setitem(ASPECT_RATIO_480_BIN, "0.57", [32.0, 48.0])
