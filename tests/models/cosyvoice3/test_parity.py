@@ -12,6 +12,7 @@ import pytest
 import soundfile
 
 from tests.support.cosyvoice3 import CASES, ORACLE, SILENT_CODES, assert_audio_is, samples_of
+from tests.support.preemption import check_until_preempted
 
 pytestmark = pytest.mark.parametrize("family_server", ["cosyvoice3"], indirect=True)
 
@@ -50,11 +51,9 @@ def test_in_a_mixed_batch(family_server):
 
 def test_under_preemption(family_server):
     requests = [("zero_shot", False), ("instruct", False), ("zero_shot", True), ("instruct", True)]
-    for _ in range(5):  # Whether the cache runs out depends on the order in which the requests arrive.
-        if assert_matches_oracle(family_server, requests)["preemptions_total"]:
-            return
-        requests = [*requests[1:], requests[0]]
-    pytest.fail("no request was preempted")
+    check_until_preempted(
+        family_server, ["talker"], requests, lambda batch: assert_matches_oracle(family_server, batch)
+    )
 
 
 def test_the_talker_sends_its_first_codes_as_soon_as_they_can_be_heard_and_no_sooner(family_server):

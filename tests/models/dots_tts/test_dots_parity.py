@@ -12,6 +12,7 @@ from omni_serve.models.dots_tts.fields import from_codes
 from tests.models.dots_tts import cases
 from tests.support import dots_tts as tiny
 from tests.support.families import FAMILIES
+from tests.support.preemption import check_until_preempted
 from tests.support.server import Server
 from tests.support.wire import refusal
 
@@ -64,11 +65,9 @@ def in_a_mixed_batch(server, variant):
 
 def under_preemption(server, variant):
     names = ["cloned", *["growing"] * (3 if variant == "soar" else 5)]
-    for _ in range(5):  # Whether the cache runs out depends on the order in which the requests arrive.
-        if assert_matches_oracle(server, variant, names, stream=False)["preemptions_total"]:
-            return
-        names = [*names[1:], names[0]]
-    pytest.fail("no request was preempted")
+    check_until_preempted(
+        server, ["talker"], names, lambda batch: assert_matches_oracle(server, variant, batch, stream=False)
+    )
 
 
 @on_mf

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.models.fish_s2 import cases
+from tests.support.preemption import check_until_preempted
 
 pytestmark = pytest.mark.parametrize("family_server", ["fish_s2"], indirect=True)
 
@@ -42,11 +43,9 @@ def test_in_a_mixed_batch(family_server):
 
 def test_under_preemption(family_server):
     names = (NAMES * 3)[:16]
-    for _ in range(5):  # Whether the cache runs out depends on the order in which the requests arrive.
-        if assert_matches_oracle(family_server, names, stream=False)["preemptions_total"]:
-            return
-        names = [*names[1:], names[0]]
-    pytest.fail("no request was preempted")
+    check_until_preempted(
+        family_server, ["talker"], names, lambda batch: assert_matches_oracle(family_server, batch, stream=False)
+    )
 
 
 def test_the_cases_include_speech_that_ends_itself_and_speech_that_is_cut(family_server):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.diffusion import MOST_DIFFERENCE, difference, oracle, photo, pixels_of, saved
 from tests.support.glm_image import codes_and_picture
+from tests.support.preemption import check_until_preempted
 from tests.support.server import Server, eventually
 from tests.support.wire import refusal, sse
 
@@ -53,20 +54,22 @@ def test_codes_and_pictures_match_in_a_mixed_batch_under_preemption(server, chec
         FOX | {"prompt": 'Join them, with "Hi"', "image": sources, "seed": 3},
         FOX | {"prompt": "At night", "image": sources[1:], "guidance_scale": 1, "num_inference_steps": 4, "seed": 4},
     ]
-    before = server.wait_until_idle()
-    server.drain_tap()
-    with ThreadPoolExecutor(len(cases)) as pool:
-        served = list(pool.map(lambda fields: picture(server, fields), cases))
-    drawn = {
-        header[1]["seed"]: np.concatenate([tensors["codes"] for tensors, _ in pieces]).tolist()
-        for header, *pieces in server.drain_tap()
-    }
-    for fields, pixels in zip(cases, served, strict=True):
-        codes, expected = codes_and_picture(checkpoint, **fields)
-        assert drawn[fields["seed"]] == codes
-        assert difference(pixels, expected) <= MOST_DIFFERENCE
-    assert len(set(drawn[1])) > 16
-    assert server.wait_until_idle()["preemptions_total", "prior"] > before["preemptions_total", "prior"]
+
+    def check(cases):
+        server.drain_tap()
+        with ThreadPoolExecutor(len(cases)) as pool:
+            served = list(pool.map(lambda fields: picture(server, fields), cases))
+        drawn = {
+            header[1]["seed"]: np.concatenate([tensors["codes"] for tensors, _ in pieces]).tolist()
+            for header, *pieces in server.drain_tap()
+        }
+        for fields, pixels in zip(cases, served, strict=True):
+            codes, expected = codes_and_picture(checkpoint, **fields)
+            assert drawn[fields["seed"]] == codes
+            assert difference(pixels, expected) <= MOST_DIFFERENCE
+        assert len(set(drawn[1])) > 16
+
+    check_until_preempted(server, ["prior"], cases, check)
 
 
 def test_progress_goes_from_planning_to_drawing_and_a_hang_up_stops_the_work(server):

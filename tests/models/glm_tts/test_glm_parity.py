@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support.glm_tts import CASES, assert_audio_is, read_oracle
+from tests.support.preemption import check_until_preempted
 
 pytestmark = pytest.mark.parametrize("family_server", ["glm_tts"], indirect=True)
 
@@ -48,11 +49,9 @@ def test_in_a_mixed_batch(family_server):
 
 def test_under_preemption(family_server):
     requests = [("three_blocks", False), ("chinese", False), ("cut", True)]
-    for _ in range(5):  # Whether the cache runs out depends on the order in which the requests arrive.
-        if assert_matches_oracle(family_server, requests)["preemptions_total"]:
-            return
-        requests = [*requests[1:], requests[0]]
-    pytest.fail("no request was preempted")
+    check_until_preempted(
+        family_server, ["talker"], requests, lambda batch: assert_matches_oracle(family_server, batch)
+    )
 
 
 def test_the_first_block_leaves_the_talker_at_once_and_speech_that_is_cut_says_so(family_server):

@@ -9,6 +9,7 @@ import pytest
 from tests.oracle.cases import Clip
 from tests.support import minicpm_o as tiny
 from tests.support import realtime
+from tests.support.preemption import check_until_preempted
 from tests.support.server import Server
 from tests.support.wire import refusal, sse
 
@@ -69,15 +70,16 @@ def test_a_stream_is_the_official_reply(server, oracle):
 
 
 def test_replies_are_official_in_a_mixed_batch_under_preemption(server, oracle):
-    names = ["text", "media", "text", "turns"]
-    with ThreadPoolExecutor(len(names)) as pool:
-        replies = list(pool.map(lambda name: speak(server, name), names))
-    for name, reply in zip(names, replies, strict=True):
-        assert_official(oracle, name, *spoken(reply))
-        usage = reply.json()["usage"]
-        assert usage["prompt_tokens"] == len(oracle[f"{name}.prompt"])
-        assert usage["completion_tokens_details"]["audio_tokens"] == len(oracle[f"{name}.codes"])
-    assert server.metrics()["preemptions_total", "talker"] > 0
+    def check(names):
+        with ThreadPoolExecutor(len(names)) as pool:
+            replies = list(pool.map(lambda name: speak(server, name), names))
+        for name, reply in zip(names, replies, strict=True):
+            assert_official(oracle, name, *spoken(reply))
+            usage = reply.json()["usage"]
+            assert usage["prompt_tokens"] == len(oracle[f"{name}.prompt"])
+            assert usage["completion_tokens_details"]["audio_tokens"] == len(oracle[f"{name}.codes"])
+
+    check_until_preempted(server, ["talker"], ["text", "media", "text", "turns"], check)
 
 
 @pytest.mark.parametrize("name", tiny.CASES)

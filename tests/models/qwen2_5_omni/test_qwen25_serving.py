@@ -22,6 +22,7 @@ from tests.oracle.cases import Clip
 from tests.support import qwen25_omni, realtime
 from tests.support.audio import decode
 from tests.support.diffusion import frames_of, photo
+from tests.support.preemption import check_until_preempted
 from tests.support.server import Server
 from tests.support.wire import refusal
 
@@ -142,11 +143,9 @@ def test_they_still_do_together_and_from_the_prefix_cache(server, oracle):
 
 
 def test_they_still_do_when_both_stages_preempt(server, oracle):
-    before = server.wait_until_idle()
-    assert_official(server, oracle, list(CROWD), 70, 80)
-    after = server.wait_until_idle()
-    for stage in ("thinker", "talker"):
-        assert after["preemptions_total", stage] > before["preemptions_total", stage], stage
+    check_until_preempted(
+        server, ["thinker", "talker"], list(CROWD), lambda names: assert_official(server, oracle, names, 70, 80)
+    )
 
 
 def test_a_reply_that_ends_by_itself_is_spoken_to_its_last_token(server, oracle):

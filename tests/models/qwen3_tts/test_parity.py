@@ -7,6 +7,7 @@ import pytest
 
 from tests.oracle.cases import CASES, LONG, LONG_CLIP, LONG_STRIDE
 from tests.support.checkpoints import EXPECTED
+from tests.support.preemption import check_until_preempted
 
 OFFICIAL = dict(np.load(EXPECTED / "speech.npz"))
 SERVER_NAMES = ["custom_voice", "voice_design", "base", "base_apart"]
@@ -51,14 +52,11 @@ def test_in_a_mixed_batch(servers, name):
 
 @pytest.mark.parametrize("name", SERVER_NAMES)
 def test_under_forced_preemption(servers, name):
-    cases = (cases_for(name) * 4)[:16]
-    for _ in range(5):  # Whether the cache runs out depends on the order in which the requests arrive.
+    def check(cases):
         grew = assert_official(servers(name), cases, stream=False)
         assert grew["generated_tokens_total"] == sum(len(OFFICIAL[f"{case.name}.codes"]) for case in cases)
-        if grew["preemptions_total"]:
-            return
-        cases = [*cases[1:], cases[0]]
-    pytest.fail("no request was preempted")
+
+    check_until_preempted(servers(name), ["talker"], (cases_for(name) * 4)[:16], check)
 
 
 def test_past_300_frames_the_stream_equals_one_call_of_the_official_decoder(servers):

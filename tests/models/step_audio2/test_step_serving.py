@@ -15,6 +15,7 @@ from omni_serve.tasks.speech.request import SpeechOptions
 from tests.oracle.cases import Clip
 from tests.support import realtime
 from tests.support import step_audio2 as tiny
+from tests.support.preemption import check_until_preempted
 from tests.support.server import Server
 from tests.support.wire import refusal, sse
 
@@ -64,16 +65,17 @@ def test_a_stream_is_the_official_reply_and_gets_the_makers_system_prompt(server
 
 
 def test_replies_are_official_in_a_mixed_batch_under_preemption(server, oracle):
-    names = ["turns", "text", "audio", "text", "audio", "audio"]
-    with ThreadPoolExecutor(len(names)) as pool:
-        replies = list(pool.map(lambda name: speak(server, name), names))
-    for name, reply in zip(names, replies, strict=True):
-        assert_whole_is_official(oracle, name, reply)
-        usage = reply.json()["usage"]
-        assert usage["prompt_tokens"] == len(oracle[f"{name}.prompt"])
-        assert usage["completion_tokens"] == tiny.CASES[name][1]
-        assert usage["completion_tokens_details"]["audio_tokens"] == len(oracle[f"{name}.codes"])
-    assert server.metrics()["preemptions_total", "thinker"] > 0
+    def check(names):
+        with ThreadPoolExecutor(len(names)) as pool:
+            replies = list(pool.map(lambda name: speak(server, name), names))
+        for name, reply in zip(names, replies, strict=True):
+            assert_whole_is_official(oracle, name, reply)
+            usage = reply.json()["usage"]
+            assert usage["prompt_tokens"] == len(oracle[f"{name}.prompt"])
+            assert usage["completion_tokens"] == tiny.CASES[name][1]
+            assert usage["completion_tokens_details"]["audio_tokens"] == len(oracle[f"{name}.codes"])
+
+    check_until_preempted(server, ["thinker"], ["turns", "text", "audio", "text", "audio", "audio"], check)
 
 
 def test_a_written_reply_is_official(server, oracle):

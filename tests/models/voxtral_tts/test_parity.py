@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.support.preemption import check_until_preempted
 from tests.support.voxtral_tts import CASES, EXPECTED, STRIDE
 
 pytestmark = pytest.mark.parametrize("family_server", ["voxtral_tts"], indirect=True)
@@ -38,11 +39,9 @@ def test_in_a_batch_of_several_voices_and_guidance_scales(family_server):
 
 def test_under_forced_preemption(family_server):
     cases = [case for case in CASES if len(ORACLE[f"{case.name}.codes"]) > 30] * 4
-    for _ in range(5):  # Whether the cache runs out depends on the order in which the requests arrive.
-        if assert_equals_oracle(family_server, cases, stream=False)["preemptions_total"]:
-            return
-        cases = [*cases[1:], cases[0]]
-    pytest.fail("no request was preempted")
+    check_until_preempted(
+        family_server, ["talker"], cases, lambda batch: assert_equals_oracle(family_server, batch, stream=False)
+    )
 
 
 def test_speech_that_ends_itself_is_told_from_speech_that_is_cut(family_server):
