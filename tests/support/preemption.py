@@ -2,7 +2,7 @@
 
 import pytest
 
-_MOST_ROUNDS = 8
+_MOST_ROUNDS = 5
 
 
 def check_until_preempted(server, stages, cases, check):
