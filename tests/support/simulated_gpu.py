@@ -21,7 +21,7 @@ GPU = torch.device("cuda", 0)
 _WITHOUT_KERNELS = (7, 5)
 """A compute capability on which most of our kernels leave the work to their references."""
 _ALWAYS_ON_A_GPU = {span_attention: "span_attention", grouped_conv: "grouped_conv_mish"}
-"""The others, by their modules. Their references read on the host, so each must count as one call."""
+"""The flows' kernels, which run on any GPU. Their references read on the host, so each must count as one call."""
 _FOLLOW_THE_FIRST = {"_has_compatible_shallow_copy_type", "__set__", "expand_as", "tensor_split", "padded_attention"}
 """These take other arguments from any device."""
 _HOST_READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "equal"}

@@ -33,6 +33,7 @@ from tests.support.diffusion import (
     write_sdxl,
 )
 from tests.support.simulated_gpu import simulated_gpu
+from tests.support.streams import run
 
 SOURCE = np.asarray(photo(96, 64))
 PICTURE = ImageInput(prompt='A sign says "Fox"', seed=1, width=96, height=64, num_inference_steps=3, num_previews=1)
@@ -85,20 +86,11 @@ MODELS = {
 """For each: what writes its checkpoint, what loads the stages before its denoiser, that network, and its requests."""
 
 
-def outputs(network, payloads):
-    """The pixels of each preview and picture, or of the video."""
-    session = network.open(0)
-    for payload in payloads:
-        session.feed(payload)
-    session.close()
-    while session.pending:
-        (outcome,) = network.launch([(session, 1)]).result()
-        if isinstance(outcome, Exception):
-            raise outcome
-        if outcome.payload and Picture.matches(outcome.payload):
-            yield Picture.unpack(outcome.payload).pixels
-        elif outcome.payload:
-            yield np.frombuffer(VideoFiles.unpack(outcome.payload).video, np.uint8)
+def pixels_in(payload):
+    """Of a preview, a picture or a video."""
+    if Picture.matches(payload):
+        return Picture.unpack(payload).pixels
+    return np.frombuffer(VideoFiles.unpack(payload).video, np.uint8)
 
 
 @pytest.fixture
@@ -122,7 +114,8 @@ def test_a_simulated_gpu_gives_the_cpus_pictures(name, tmp_path, monkeypatch, un
     def make(device):
         context = StageContext(folder, device, "float32", 2, 2, diffusion=DiffusionOptions(step_cache=0.01))
         encode, network = load_encoder(context), network_class(context)
-        return [pixels for request in requests for pixels in outputs(network, encode(request))]
+        outputs = run(network, *map(encode, requests))
+        return [pixels_in(payload) for output in outputs for payload in output if payload is not None]
 
     expected = make("cpu")
     with simulated_gpu():
