@@ -178,6 +178,20 @@ def test_a_job_that_fails_takes_no_other_with_it(method, turn_seconds, monkeypat
     assert [message.request_id for message in harness.sent if not isinstance(message, Chunk)] == [method]
 
 
+def test_a_batch_that_fails_is_logged_though_its_jobs_succeed_alone(monkeypatch, caplog):
+    def predict_only_alone(jobs, predict=ADDER.predict):
+        if len(jobs) > 1:
+            raise MemoryError("no room")
+        return predict(jobs)
+
+    monkeypatch.setattr(ADDER, "predict", predict_only_alone)
+    harness = Harness()
+    harness.add("a", 3)
+    harness.add("b", 3)
+    assert harness.finish() == {"a": 6, "b": 6}
+    assert "A batch of 2 jobs failed, so each is run again alone: MemoryError('no room')" in caplog.messages
+
+
 @pytest.mark.parametrize("method", ["predict", "advance"])
 def test_a_failed_job_is_freed_without_the_garbage_collector(method, monkeypatch):
     held = []

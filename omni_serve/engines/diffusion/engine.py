@@ -4,6 +4,7 @@ It is a network of the batch engine whose item is one step of one job. So the ea
 the denoiser's shapes take turns, and a cancelled request takes no further step.
 """
 
+import logging
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +21,8 @@ from omni_serve.engines.graphs import nvtx_range, side_stream
 from omni_serve.pipeline.messages import Progress
 from omni_serve.pipeline.payload import Payload
 from omni_serve.pipeline.stage import StageContext
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True, eq=False)
@@ -114,6 +117,7 @@ class DiffusionNetwork:
             traceback.clear_frames(error.__traceback__)  # They hold the activations, whose memory the next job needs.
             if len(jobs) == 1:
                 return [error]
+            log.warning("A batch of %d jobs failed, so each is run again alone: %s", len(jobs), repr(error))
         return [self._predict([job])[0] for job in jobs]
 
     def _advance(self, session: _Session, job: Job, prediction: Any) -> Outcome:
