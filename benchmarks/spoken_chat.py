@@ -2,6 +2,7 @@
 
 python -m benchmarks.spoken_chat PORT --clients 1 32 --frames 70
 python -m benchmarks.spoken_chat PORT --rates 5 --frames 70 --audio-in speech.wav
+python -m benchmarks.spoken_chat PORT --clients 8 --frames 70 --long-prompts
 
 It prints a line for each load, and exits with 1 if a request failed. No two questions are the same, so only the system
 prompt is cached. With one client, audio seconds a second is how many times faster than real time a reply is.
@@ -34,6 +35,8 @@ from omni_serve.tasks.transcription.recording import RECORDING_LIMITS
 REPLY_BYTES_PER_SECOND = 2 * 24_000
 QUESTION_SECONDS = 3
 READ_TIMEOUT_SECONDS = 300
+LONG_PROMPT_SENTENCES = range(32, 288)
+LONG_PROMPT_PAUSE_SECONDS = 0.25
 
 
 @cache
@@ -82,6 +85,21 @@ async def hear(http: aiohttp.ClientSession, body: dict[str, Any], listener: List
     return "no sound" if listener.first_sound is None else None
 
 
+async def send_long_prompts(http: aiohttp.ClientSession, until: float, failures: Counter[str]) -> None:
+    """One at a time, each for a short reply in text."""
+    rng = random.Random()
+    while time.monotonic() < until:
+        await asyncio.sleep(LONG_PROMPT_PAUSE_SECONDS)
+        text = " ".join(shuffled_sentence(rng) for _ in range(rng.choice(LONG_PROMPT_SENTENCES)))
+        body = {"messages": [{"role": "user", "content": text}], "max_tokens": 4}
+        try:
+            async with http.post("/v1/chat/completions", json=body) as reply:
+                if reply.status != 200:
+                    failures[f"long prompt: HTTP {reply.status}: {await reply.text()}"] += 1
+        except (aiohttp.ClientError, TimeoutError) as error:
+            failures[f"long prompt: {type(error).__name__}"] += 1
+
+
 async def measure(options: argparse.Namespace, load: Load) -> dict[str, Any]:
     """Throughput runs from the first request to the last reply."""
     rng = random.Random()
@@ -107,7 +125,9 @@ async def measure(options: argparse.Namespace, load: Load) -> dict[str, Any]:
         read_bufsize=2**22,
     ) as http:
         began = time.monotonic()
-        await apply_load(load, send, began + options.seconds, rng)
+        until = began + options.seconds
+        beside = [send_long_prompts(http, until, failures)] if options.long_prompts else []
+        await asyncio.gather(apply_load(load, send, until, rng), *beside)
     audio_seconds = sum(reply.seconds for reply in replies)
     return {
         "load": load.label,
@@ -128,6 +148,7 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=10, help="for how long each load starts requests")
     parser.add_argument("--stagger", type=float, default=1, help="clients start within so many seconds")
     parser.add_argument("--audio-in", type=Path, help=f"ask with the first {QUESTION_SECONDS} s of this speech")
+    parser.add_argument("--long-prompts", action="store_true", help="one more caller sends thousands of tokens")
     parser.add_argument("--max-tokens", type=int, default=24)
     parser.add_argument("--frames", type=int, help="max_new_tokens, for a talker that never stops")
     parser.add_argument("--voice", default="default")

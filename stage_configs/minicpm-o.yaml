@@ -11,7 +11,7 @@ stages:
     engine: vllm-text
     network: minicpm_o.thinker
     input: reference
-    max_step_tokens: 2048
+    max_step_tokens: 512  # The longest CUDA graph. Speech waits for each token, so a slower step would leave a gap.
   - name: talker
     engine: vllm
     network: minicpm_o.talker

@@ -7,7 +7,7 @@ stages:
     engine: vllm-text
     network: qwen2_5_omni.thinker
     input: request
-    max_step_tokens: 2048
+    max_step_tokens: 512  # The longest CUDA graph. Speech waits for each token, so a slower step would leave a gap.
   - name: talker
     engine: vllm
     network: qwen2_5_omni.talker

@@ -1,5 +1,6 @@
 import pytest
 
+from omni_serve.engines.llm.network import PREFILL_GRAPH_TOKENS
 from omni_serve.errors import StartupError
 from omni_serve.pipeline.config import load_config, shipped_configs
 from omni_serve.pipeline.placement import assign_devices, visible_devices
@@ -15,6 +16,12 @@ def test_a_printed_config_loads_as_the_same_config(name, tmp_path):
     config = assign_devices(load_config(shipped_configs()[name]), gpus=1)
     (tmp_path / "printed.yaml").write_text(config.to_yaml())
     assert load_config(tmp_path / "printed.yaml") == config
+
+
+@pytest.mark.parametrize("name", ["qwen3-omni", "qwen3-omni-2gpu", "qwen2.5-omni", "minicpm-o", "step-audio2"])
+def test_every_step_of_a_thinker_fits_a_cuda_graph(name):
+    (thinker,) = [stage for stage in load_config(shipped_configs()[name]).stages if stage.name == "thinker"]
+    assert thinker.max_step_tokens == PREFILL_GRAPH_TOKENS
 
 
 @pytest.mark.parametrize(
