@@ -38,8 +38,11 @@ _MAX_BATCH_TOKENS = 9 * 1024
 """One guided picture of 1024x1024, which fills an H100 by itself, or four of 512x512, with their quotes."""
 ELEMENTS_PER_TOKEN_AND_CHANNEL = 24
 """The transformer's activations, for each token of a batch and each channel of its width."""
-ELEMENTS_PER_PIXEL_AND_CHANNEL = 4
-"""The VAE's, for each pixel and each channel of its second block, which is the widest at full resolution."""
+ELEMENTS_PER_PIXEL_AND_CHANNEL = 5
+"""The VAE's, for each pixel and each channel of its second block, which is the widest at full resolution.
+
+Its tensors take three. The rest is for the copies that cuDNN may make to transpose its largest convolution.
+"""
 
 
 class CodeStream(PayloadQueue):
