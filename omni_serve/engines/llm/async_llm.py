@@ -37,11 +37,21 @@ _WARM_UP_BATCHES = (1, 2, 16, 65)
 """Triton compiles anew for a count of 1 and for a multiple of 16, and vLLM applies top-p in another way above 64."""
 _WARM_UP_TOKENS = 32
 """Enough steps for a batch's last sequence to join before its first ends."""
+_ENCODER_GRAPH_ITEMS = 19
+"""The most clips in an encoder's graph. Left to vLLM, a short `max_step_tokens` would allow only a few."""
 
 
 def prefill_lengths(shortest: int, longest: int) -> list[int]:
     """vLLM's experts choose their tiles by a step's size, and Triton compiles apart for an odd size and a round one."""
     return [size - odd for size in batch_sizes(longest) for odd in (1, 0) if size - odd >= shortest]
+
+
+def encoder_graph_config(budgets: list[int]) -> dict[str, Any]:
+    return {
+        "cudagraph_mm_encoder": True,
+        "encoder_cudagraph_token_budgets": budgets,
+        "encoder_cudagraph_max_vision_items_per_batch": min(_ENCODER_GRAPH_ITEMS, *budgets),  # No item may be empty.
+    }
 
 
 class StockLlm:
@@ -66,7 +76,7 @@ class StockLlm:
             sizes = batch_sizes(PREFILL_GRAPH_TOKENS)
             cudagraph_config = {"cudagraph_mode": "FULL", "prefill_cudagraph_capture_token_sizes": sizes}
         if budgets := arguments.pop("encoder_graph_tokens", None):
-            cudagraph_config |= {"cudagraph_mm_encoder": True, "encoder_cudagraph_token_budgets": budgets}
+            cudagraph_config |= encoder_graph_config(budgets)
         # Clips arrive as WAV. Left to choose, vLLM first tries to load torchcodec for each, which takes milliseconds.
         arguments["media_io_kwargs"] = {"audio": {"audio_backend": "soundfile"}} | arguments.get("media_io_kwargs", {})
         defaults = common_arguments(stage, cudagraph_config, Checkpoint(str(context.folder)).config()) | {
