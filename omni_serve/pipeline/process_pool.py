@@ -34,6 +34,9 @@ STREAM_TIME_FACTOR = 10
 _NICENESS = 10
 """Below the API process, the workers and the encoders, which have listeners waiting."""
 _PRELOADED = ("av", "omni_serve.media.audio.recordings", "omni_serve.validation")
+_STARTED = b"\0"
+"""What a process sends first, when it has imported those."""
+_STARTING_POLL_SECONDS = 0.002
 _LENGTH = struct.Struct("<Q")
 
 
@@ -54,6 +57,7 @@ class _Reply(NamedTuple):
 
 class _Process:
     def __init__(self) -> None:
+        self._has_started = False
         self._socket, theirs = socket.socketpair()
         with theirs:
             self.popen = subprocess.Popen(
@@ -63,6 +67,14 @@ class _Process:
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the API process, which lets replies finish first.
             )
+
+    def is_starting(self) -> bool:
+        """False too if it has ended instead, which `exchange` then reports."""
+        if not self._has_started:
+            with suppress(BlockingIOError):
+                self._socket.recv(len(_STARTED), socket.MSG_DONTWAIT)
+                self._has_started = True
+        return not self._has_started
 
     def exchange(self, request: _Request | None) -> _Reply | None:
         """Sends the request, if there is one, and blocks until the next reply. None if the process has ended."""
@@ -90,11 +102,6 @@ class ProcessPool:
         self._threads = ThreadPoolExecutor(2 * MAX_PROCESSES)  # They wait on the sockets, without the GIL.
         self._stopped = False
 
-    def start_one(self) -> None:
-        """Spares the next call the wait for a process to start."""
-        if not self._idle and not self._stopped:
-            self._idle.append(_Process())
-
     async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Returns or raises what the function does. It must be importable, and its arguments picklable."""
         (result,) = [value async for value in self._call(_Request(function, args, kwargs, self._max_seconds))]
@@ -106,11 +113,7 @@ class ProcessPool:
 
     async def _call(self, request: _Request) -> AsyncGenerator[Any, None]:
         async with self._free:
-            if self._stopped:
-                raise UnavailableError("The server is shutting down.")
-            self._idle = [process for process in self._idle if process.popen.poll() is None]
-            self.start_one()
-            process = self._idle.pop()
+            process = await self._take()
             self._busy.add(process)
             call = self._threads.submit(process.exchange, request)
             try:
@@ -120,7 +123,7 @@ class ProcessPool:
             except (asyncio.CancelledError, GeneratorExit):
                 process.popen.kill()
                 call.add_done_callback(lambda _: process.close())  # Not before the thread has let go of the socket.
-                self.start_one()
+                self._start_one()  # So that the next call need not wait for it.
                 raise
             finally:
                 self._busy.discard(process)
@@ -135,6 +138,22 @@ class ProcessPool:
                 del reply
         for value in reply.values:
             yield value
+
+    async def _take(self) -> _Process:
+        """The first to be free. A busy process is usually free in milliseconds, and a start can take a second."""
+        self._idle = [process for process in self._idle if process.popen.poll() is None]
+        while not self._stopped:
+            self._start_one()
+            for process in reversed(self._idle):
+                if not process.is_starting():
+                    self._idle.remove(process)
+                    return process
+            await asyncio.sleep(_STARTING_POLL_SECONDS)
+        raise UnavailableError("The server is shutting down.")
+
+    def _start_one(self) -> None:
+        if not self._idle and not self._stopped:
+            self._idle.append(_Process())
 
     def stop(self) -> None:
         self._stopped = True
@@ -201,6 +220,7 @@ def main() -> None:
     for module in _PRELOADED:
         importlib.import_module(module)
     with socket.socket(fileno=sys.stdin.fileno()) as connection, suppress(EOFError, ConnectionError):
+        connection.sendall(_STARTED)
         while True:  # Until the API process ends, however it ends.
             _answer(connection)
 

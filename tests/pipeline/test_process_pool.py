@@ -57,6 +57,28 @@ def test_cancelling_ends_the_work_and_frees_its_place():
     with_pool(lambda pool: asyncio.wait_for(work(pool), 60))
 
 
+def python_that_runs(command, folder, monkeypatch):
+    script = folder / "python"
+    script.write_text(f"#!/bin/sh\n{command}\n")
+    script.chmod(0o755)
+    monkeypatch.setattr("sys.executable", str(script))
+
+
+def test_a_call_takes_a_process_that_comes_free_over_one_that_is_starting(tmp_path, monkeypatch):
+    async def work(pool):
+        pid = await pool.run(os.getpid)
+        python_that_runs("exec sleep 1000", tmp_path, monkeypatch)
+        assert await asyncio.gather(*(pool.run(os.getpid) for _ in range(8))) == [pid] * 8
+
+    with_pool(lambda pool: asyncio.wait_for(work(pool), 60))
+
+
+def test_a_process_that_fails_to_start_fails_its_call(tmp_path, monkeypatch):
+    python_that_runs("exit 5", tmp_path, monkeypatch)
+    with pytest.raises(GenerationError, match="exited with status 5"):
+        with_pool(lambda pool: asyncio.wait_for(pool.run(abs, -1), 60))
+
+
 def test_a_call_that_crashes_or_takes_too_long_fails_alone():
     async def work(pool):
         with pytest.raises(GenerationError, match="exited with status 3"):
