@@ -29,6 +29,7 @@ def eager() -> ExitStack:
         "omni_serve.models.glm_tts.vocoder.PITCH_GRAPH_FRAMES": (),
         "omni_serve.engines.batch.reference.ReferenceNetwork.reserve_memory": lambda *_: None,
         "omni_serve.models.image.denoiser.ImageDenoiser.compile": lambda *_: None,
+        "omni_serve.models.minimax_h3.network.H3Denoiser.compile": lambda *_: None,
     }.items():
         patches.enter_context(patch(target, replacement))
     return patches

@@ -1,27 +1,24 @@
 """Bases for the denoisers that draw pictures: any of them, and those that are built on a diffusers pipeline."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
-import torch.fx.experimental._config
 
 from omni_serve.engines.batch.network import Output
 from omni_serve.engines.diffusion.network import Denoiser, Job, PayloadQueue
 from omni_serve.errors import GenerationError, InvalidRequestError
 from omni_serve.media.images import Pixels
 from omni_serve.models.image.attention import without_cudnn_attention
+from omni_serve.models.image.compilation import compiling
 from omni_serve.models.image.step_cache import StepCache
 from omni_serve.pipeline.payload import Payload
 from omni_serve.tasks.image.adapter import ImageInput, Picture
 
 PROGRESS_LABEL = "drawing"
-_MAX_COMPILED_VARIANTS = 64
-"""Of one class of module. PyTorch would stop compiling at 8, which the layers in FP8 can exceed."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -148,7 +145,7 @@ class ImageDenoiser(PictureDenoiser[J]):
             layer.register_forward_hook(lambda _, __, tokens: tokens.clone(memory_format=torch.contiguous_format))
         for module in self.compiled_modules():
             module.compile(dynamic=True, backend=backend)
-        with torch.no_grad(), _compiling():
+        with compiling():
             self.run_examples()
             if cuda_graphs:
                 self.capture_graphs()
@@ -163,18 +160,6 @@ class ImageDenoiser(PictureDenoiser[J]):
 
     def capture_graphs(self) -> None:
         """Captures CUDA graphs of the passes that are so short that the GPU would wait for their launches."""
-
-
-@contextmanager
-def _compiling() -> Iterator[None]:
-    torch.compiler.set_stance("default")
-    # Without duck shapes, sizes that happen to be equal in an example are not assumed to be equal for ever.
-    duck_shapes_off = torch.fx.experimental._config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
-    # A float, such as a norm's epsilon, would otherwise become an input, for which the block is traced a second time.
-    options = {"specialize_float": True, "suppress_errors": True, "recompile_limit": _MAX_COMPILED_VARIANTS}
-    with duck_shapes_off, torch._dynamo.config.patch(options):
-        yield
-    torch.compiler.set_stance("eager_on_recompile")
 
 
 def check_prompt_length(num_tokens: int, param: str, limit: int) -> None:

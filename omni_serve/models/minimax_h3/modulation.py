@@ -13,6 +13,8 @@ from torch import nn
 
 _VECTORS_PER_BLOCK = 6
 """A shift, a scale and a gate, for the attention and for the feed-forward layer."""
+_TIMES_PER_PASS = 3
+"""At most: those of the frames, of the sound and of a first frame."""
 _CACHED_TABLES = 2
 """At the published size, a table for 50 steps takes 1 GB of the host's memory."""
 
@@ -43,16 +45,20 @@ class Modulations:
 
     def select(self, table: torch.Tensor, rows: Sequence[int]) -> None:
         """`rows` has the table's row for each of the next pass's times."""
-        vectors = table[list(rows)].to(self._device).permute(1, 2, 0, 3, 4).flatten(2, 3)
+        padded = [*rows, *[0] * (_TIMES_PER_PASS - len(rows))]  # So that the compiled blocks see one shape.
+        vectors = table[padded].to(self._device).permute(1, 2, 0, 3, 4).flatten(2, 3)
         for block, own in zip(self._transformer.transformer_blocks, vectors, strict=True):
             block.adaln_proj.vectors = own.unbind()
 
-    def _compute_table(self, times: tuple[float, ...]) -> torch.Tensor:
+    def blank_table(self, num_times: int) -> torch.Tensor:
         """[times, blocks, vectors, modalities, width], on the host."""
+        shape = num_times, len(self._projections), _VECTORS_PER_BLOCK, MINIMAX_H3_MODALITY_NUM
+        return torch.zeros(*shape, self._transformer.config.hidden_size, dtype=self._dtype)
+
+    def _compute_table(self, times: tuple[float, ...]) -> torch.Tensor:
         transformer = self._transformer
         temb = transformer.time_embedder(transformer.time_proj(torch.tensor(times, device=self._device)))
-        shape = len(times), len(self._projections), _VECTORS_PER_BLOCK, MINIMAX_H3_MODALITY_NUM
-        table = torch.empty(*shape, transformer.config.hidden_size, dtype=self._dtype)
+        table = self.blank_table(len(times))
         for index, projection in enumerate(self._projections):
             table[:, index] = torch.stack([vector.unflatten(0, (len(times), -1)) for vector in projection(temb)], 1)
         return table

@@ -27,6 +27,8 @@ from omni_serve.engines.diffusion.network import Denoiser, Job, PayloadQueue
 from omni_serve.errors import GenerationError
 from omni_serve.layers.weights import Weights
 from omni_serve.media.videos import Sound
+from omni_serve.models.image.attention import fastest_attention
+from omni_serve.models.image.compilation import compiling
 from omni_serve.models.image.denoiser import PROGRESS_LABEL
 from omni_serve.models.image.loading import load_network, loading, send_heartbeats
 from omni_serve.models.image.videos import video_output
@@ -78,7 +80,7 @@ class H3Denoiser(Denoiser[PayloadQueue, H3Job]):
 
     def __init__(self, setting: StageContext) -> None:
         folder = setting.folder
-        self._device = setting.device
+        self._device = torch.device(setting.device)
         with loading(folder):
             transformer = build(diffusers.MiniMaxH3Transformer3DModel, folder / "transformer")
             path = folder / "transformer/diffusion_pytorch_model.safetensors"
@@ -99,6 +101,24 @@ class H3Denoiser(Denoiser[PayloadQueue, H3Job]):
         send_heartbeats([*slow_parts, *audio_vae.decoder.resblocks], setting)
         self._heartbeat = setting.heartbeat
         self._modulations = Modulations(transformer, setting.device, setting.dtype)
+        if setting.device == "cuda":
+            self.compile(max_tokens(vae))
+
+    def compile(self, num_tokens: int, backend: str = "inductor") -> None:
+        """Compiles the blocks for any length, by running one on so many tokens.
+
+        Kernels that are compiled for a short video have indices of 32 bits, and could not serve the longest.
+        """
+        transformer = self.pipeline.transformer
+        for block in transformer.transformer_blocks:  # The whole module would include its heartbeat.
+            block.forward = torch.compile(block.forward, dynamic=True, backend=backend)
+        first = transformer.transformer_blocks[0]
+        self._modulations.select(self._modulations.blank_table(1), [0])
+        hidden = first.norm1.weight.new_zeros(1, num_tokens, transformer.config.hidden_size)
+        modulation_indices = torch.zeros(num_tokens, dtype=torch.int64, device=self._device)
+        rotary = transformer.rope(torch.zeros(num_tokens, 3, device=self._device))
+        with compiling(), fastest_attention(self._device, num_tokens):
+            first(hidden, None, modulation_indices, rotary)
 
     def open_stream(self, slot: int) -> PayloadQueue:
         return PayloadQueue()
@@ -141,14 +161,15 @@ class H3Denoiser(Denoiser[PayloadQueue, H3Job]):
         state = job.state
         times, time_indices = state.row_timestep_plan[job.step]
         self._modulations.select(job.modulations, job.modulation_rows[job.step])
-        prediction = self.pipeline.transformer(
-            hidden_states=state.latents[None],
-            audio_hidden_states=state.audio_latents[None],
-            encoder_hidden_states=state.prompt_embeds[None],
-            timestep=times,
-            timestep_indices=time_indices,
-            **{name: state.get(name) for name in _LAYOUT},
-        )
+        with fastest_attention(self._device, job.num_tokens):
+            prediction = self.pipeline.transformer(
+                hidden_states=state.latents[None],
+                audio_hidden_states=state.audio_latents[None],
+                encoder_hidden_states=state.prompt_embeds[None],
+                timestep=times,
+                timestep_indices=time_indices,
+                **{name: state.get(name) for name in _LAYOUT},
+            )
         return [prediction]
 
     def advance(self, job: H3Job, prediction: Any) -> None:

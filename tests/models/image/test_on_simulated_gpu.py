@@ -14,7 +14,7 @@ from omni_serve.models.glm_image import denoiser as glm_denoiser
 from omni_serve.models.glm_image import encoder as glm_encoder
 from omni_serve.models.glm_image.fields import Codes, EncodedImage
 from omni_serve.models.minimax_h3.encoder import OffloadedEncoder
-from omni_serve.models.minimax_h3.network import MiniMaxH3
+from omni_serve.models.minimax_h3.network import H3Denoiser, MiniMaxH3
 from omni_serve.models.qwen_image import network as qwen_image
 from omni_serve.models.sana.network import Sana
 from omni_serve.models.sana.video import ASPECT_RATIO_480_BIN, SanaVideo
@@ -97,6 +97,7 @@ def pixels_in(payload):
 def uncompiled(monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "compile", lambda *_, **__: None)
     monkeypatch.setattr(MixtureOfTransformers, "compile_kernels", lambda _: None)
+    monkeypatch.setattr(H3Denoiser, "compile", lambda *_: None)
     yield
     torch.compiler.set_stance("default")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+import torch
 from diffusers.modular_pipelines.minimax_h3.modular_pipeline import resolve_canvas_size
 from safetensors.torch import load_file, save_file
 
@@ -100,6 +101,55 @@ def test_bfloat16_keeps_in_float32_what_the_pipeline_does(folder, made):
     expected_frames, expected_sound = oracle(folder, dtype="bfloat16", **case)
     assert difference(frames, expected_frames) <= MOST_DIFFERENCE
     assert np.abs(sound.samples - expected_sound).max() < MOST_SOUND_DIFFERENCE
+
+
+@pytest.fixture
+def compiler():
+    yield torch.compiler
+    torch.compiler.set_stance("default")
+    torch.compiler.reset()
+
+
+def test_one_compiled_block_serves_every_video(folder, made, compiler):
+    """On a CPU, the blocks are traced but run without Inductor. These videos' passes have one, two and three times."""
+    cases = [CASE, CASE | {"image": photo(150, 100), "width": 32, "num_frames": 141}]
+    encoder, network = load(Encoder, folder), load(MiniMaxH3, folder)
+    traced, lengths = [], []
+
+    def backend(graph, _):
+        def run(*arguments):
+            (hidden,) = graph.forward(*arguments)
+            lengths.append(hidden.shape[1])
+            return (hidden,)
+
+        traced.append(graph)
+        return run
+
+    network.denoiser.compile(1000, backend)
+    compiler.set_stance("fail_on_recompile")
+    make(encoder, network, *(request_of(**case) for case in cases))
+    assert (len(traced), len(set(lengths)), len(lengths)) == (1, 3, 1 + 2 * 3 * 2)  # Three passes of two blocks each.
+    for case, (frames, sound) in zip(cases, made, strict=True):
+        expected_frames, expected_sound = oracle(folder, **case)
+        assert difference(frames, expected_frames) <= MOST_DIFFERENCE
+        assert np.abs(sound.samples - expected_sound).max() < MOST_SOUND_DIFFERENCE
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_compiled_blocks_give_the_eager_predictions(folder, compiler):
+    context = StageContext(folder, "cuda", "bfloat16", 4, 4)
+    encoder, denoiser = Encoder(context), MiniMaxH3(context).denoiser
+    for case in (CASE, CASE | {"image": photo(150, 100), "width": 320, "height": 256}):
+        stream = denoiser.open_stream(0)
+        stream.feed(encoder.run(request_of(**case)).payload)
+        job = denoiser.prepare(stream)
+        compiler.set_stance("fail_on_recompile")
+        (compiled,) = denoiser.predict([job])
+        compiler.set_stance("force_eager")
+        (eager,) = denoiser.predict([job])
+        for name, expected in eager.items():
+            assert (compiled[name] - expected).norm() < 0.02 * expected.norm()
 
 
 def is_mapped(tensor):
