@@ -13,6 +13,7 @@ import socket
 import struct
 import subprocess
 import sys
+import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -36,6 +37,8 @@ _NICENESS = 10
 _PRELOADED = ("av", "omni_serve.media.audio.recordings", "omni_serve.validation")
 _STARTED = b"\0"
 """What a process sends first, when it has imported those."""
+_MAX_START_SECONDS = 60
+"""A process that takes longer is replaced."""
 _STARTING_POLL_SECONDS = 0.002
 _LENGTH = struct.Struct("<Q")
 
@@ -57,6 +60,7 @@ class _Reply(NamedTuple):
 
 class _Process:
     def __init__(self) -> None:
+        self.start_deadline = time.monotonic() + _MAX_START_SECONDS
         self._has_started = False
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -98,6 +102,7 @@ class ProcessPool:
         self._max_seconds = max_seconds
         self._idle: list[_Process] = []
         self._busy: set[_Process] = set()
+        self._num_waiting = 0
         self._free = asyncio.Semaphore(MAX_PROCESSES)
         self._threads = ThreadPoolExecutor(2 * MAX_PROCESSES)  # They wait on the sockets, without the GIL.
         self._stopped = False
@@ -123,7 +128,7 @@ class ProcessPool:
             except (asyncio.CancelledError, GeneratorExit):
                 process.popen.kill()
                 call.add_done_callback(lambda _: process.close())  # Not before the thread has let go of the socket.
-                self._start_one()  # So that the next call need not wait for it.
+                self._keep_idle(1)  # So that the next call need not wait for it.
                 raise
             finally:
                 self._busy.discard(process)
@@ -142,17 +147,26 @@ class ProcessPool:
     async def _take(self) -> _Process:
         """The first to be free. A busy process is usually free in milliseconds, and a start can take a second."""
         self._idle = [process for process in self._idle if process.popen.poll() is None]
-        while not self._stopped:
-            self._start_one()
-            for process in reversed(self._idle):
-                if not process.is_starting():
-                    self._idle.remove(process)
-                    return process
-            await asyncio.sleep(_STARTING_POLL_SECONDS)
+        self._num_waiting += 1
+        try:
+            while not self._stopped:
+                for process in self._idle[::-1]:
+                    if not process.is_starting():
+                        self._idle.remove(process)
+                        return process
+                    if time.monotonic() > process.start_deadline:
+                        self._idle.remove(process)
+                        process.popen.kill()
+                        self._threads.submit(process.close)
+                self._keep_idle(self._num_waiting)
+                await asyncio.sleep(_STARTING_POLL_SECONDS)
+        finally:
+            self._num_waiting -= 1
         raise UnavailableError("The server is shutting down.")
 
-    def _start_one(self) -> None:
-        if not self._idle and not self._stopped:
+    def _keep_idle(self, count: int) -> None:
+        """Starts processes until so many are idle or starting."""
+        while len(self._idle) < count and not self._stopped:
             self._idle.append(_Process())
 
     def stop(self) -> None:

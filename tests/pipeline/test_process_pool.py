@@ -73,6 +73,21 @@ def test_a_call_takes_a_process_that_comes_free_over_one_that_is_starting(tmp_pa
     with_pool(lambda pool: asyncio.wait_for(work(pool), 60))
 
 
+def test_starts_run_side_by_side_and_those_that_hang_are_replaced(tmp_path, monkeypatch):
+    async def work(pool):
+        before = set(psutil.Process().children())
+        with monkeypatch.context() as patches:
+            python_that_runs("exec sleep 1000", tmp_path, patches)
+            patches.setattr("omni_serve.pipeline.process_pool._MAX_START_SECONDS", 0)
+            calls = asyncio.gather(*(pool.run(abs, -number) for number in range(2 * MAX_PROCESSES)))
+            await asyncio.sleep(0)
+        assert await calls == list(range(2 * MAX_PROCESSES))
+        while len(set(psutil.Process().children()) - before) != MAX_PROCESSES:
+            await asyncio.sleep(0.01)
+
+    with_pool(lambda pool: asyncio.wait_for(work(pool), 60))
+
+
 def test_a_process_that_fails_to_start_fails_its_call(tmp_path, monkeypatch):
     python_that_runs("exit 5", tmp_path, monkeypatch)
     with pytest.raises(GenerationError, match="exited with status 5"):
