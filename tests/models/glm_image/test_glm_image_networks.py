@@ -218,12 +218,10 @@ def test_bfloat16_is_the_pipelines_bfloat16(checkpoint, encode):
 
 
 @pytest.fixture
-def requests_of_each_kind(encode):
+def requests_of_each_kind(encode, compiler):
     """With quotes of two lengths and with none, unguided, and edits of one picture and of two."""
     requests = [encode("'Ice'", guidance_scale=1), encode("'Ice' and 'fog'"), encode()]
-    yield [*requests, encode(sources=[photo(64, 96)]), encode("'Ice'", [photo(64, 96), photo(32, 32)])]
-    torch.compiler.set_stance("default")
-    torch.compiler.reset()
+    return [*requests, encode(sources=[photo(64, 96)]), encode("'Ice'", [photo(64, 96), photo(32, 32)])]
 
 
 @torch.no_grad()

@@ -52,13 +52,11 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture
-def load(folders):
+def load(folders, compiler):
     def loaded(name, device="cpu", dtype="float32", **options):
         return NETWORKS[name](StageContext(folders[name], device, dtype, 8, 8, diffusion=DiffusionOptions(**options)))
 
-    yield loaded
-    torch.compiler.set_stance("default")
-    torch.compiler.reset()
+    return loaded
 
 
 @torch.no_grad()

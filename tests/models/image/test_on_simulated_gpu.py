@@ -94,12 +94,10 @@ def pixels_in(payload):
 
 
 @pytest.fixture
-def uncompiled(monkeypatch):
+def uncompiled(monkeypatch, compiler):
     monkeypatch.setattr(torch.nn.Module, "compile", lambda *_, **__: None)
     monkeypatch.setattr(MixtureOfTransformers, "compile_kernels", lambda _: None)
     monkeypatch.setattr(H3Denoiser, "compile", lambda *_: None)
-    yield
-    torch.compiler.set_stance("default")
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -74,6 +74,14 @@ def make(encoder, network, *requests):
                 raise outcome
 
 
+def assert_match_the_pipeline(folder, cases, made):
+    for case, (frames, sound) in zip(cases, made, strict=True):
+        expected_frames, expected_sound = oracle(folder, **case)
+        assert difference(frames, expected_frames) <= MOST_DIFFERENCE
+        assert (sound.rate, sound.samples.shape) == (32000, expected_sound.shape)
+        assert np.abs(sound.samples - expected_sound).max() < MOST_SOUND_DIFFERENCE
+
+
 def test_videos_that_take_turns_match_from_text_and_from_a_frame(folder, made):
     cases = [
         CASE,
@@ -81,11 +89,7 @@ def test_videos_that_take_turns_match_from_text_and_from_a_frame(folder, made):
         {"prompt": "Ice", "seed": 2, "width": 32, "height": 64, "num_frames": 141, "num_inference_steps": 6},
     ]
     make(load(OffloadedEncoder, folder), load(MiniMaxH3, folder), *(request_of(**case) for case in cases))
-    for case, (frames, sound) in zip(cases, made, strict=True):
-        expected_frames, expected_sound = oracle(folder, **case)
-        assert difference(frames, expected_frames) <= MOST_DIFFERENCE
-        assert (sound.rate, sound.samples.shape) == (32000, expected_sound.shape)
-        assert np.abs(sound.samples - expected_sound).max() < MOST_SOUND_DIFFERENCE
+    assert_match_the_pipeline(folder, cases, made)
 
     frames, sound = made[0]
     other_frames, other_sound = oracle(folder, **CASE | {"prompt": "A cow: <d>Hi</d>"})
@@ -101,13 +105,6 @@ def test_bfloat16_keeps_in_float32_what_the_pipeline_does(folder, made):
     expected_frames, expected_sound = oracle(folder, dtype="bfloat16", **case)
     assert difference(frames, expected_frames) <= MOST_DIFFERENCE
     assert np.abs(sound.samples - expected_sound).max() < MOST_SOUND_DIFFERENCE
-
-
-@pytest.fixture
-def compiler():
-    yield torch.compiler
-    torch.compiler.set_stance("default")
-    torch.compiler.reset()
 
 
 def test_one_compiled_block_serves_every_video(folder, made, compiler):
@@ -129,10 +126,7 @@ def test_one_compiled_block_serves_every_video(folder, made, compiler):
     compiler.set_stance("fail_on_recompile")
     make(encoder, network, *(request_of(**case) for case in cases))
     assert (len(traced), len(set(lengths)), len(lengths)) == (1, 3, 1 + 2 * 3 * 2)  # Three passes of two blocks each.
-    for case, (frames, sound) in zip(cases, made, strict=True):
-        expected_frames, expected_sound = oracle(folder, **case)
-        assert difference(frames, expected_frames) <= MOST_DIFFERENCE
-        assert np.abs(sound.samples - expected_sound).max() < MOST_SOUND_DIFFERENCE
+    assert_match_the_pipeline(folder, cases, made)
 
 
 @pytest.mark.gpu
